@@ -9,7 +9,7 @@ base:
   corpus: wikibooks # Unless corpus.path is given.
   data.segments: 2
 seeds: 5
-evals: [race, squad2, mnli, sst2]
+evals: [cloze, race, squad2, mnli, sst2]
 
 arms:
   BERT:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lm_ablate.backbones.base import Backbone, Problem, States
+    from lm_ablate.backbones.recurrent import RecurrentNetwork
+    from lm_ablate.backbones.static import StaticVectors
     from lm_ablate.backbones.vanilla import VanillaTransformer
     from lm_ablate.backbones.xl import TransformerXL
     from lm_ablate.errors import InputError
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from lm_ablate.objectives.base import Objective
     from lm_ablate.objectives.diffusion import DiffusionLM
     from lm_ablate.objectives.electra import Electra
+    from lm_ablate.objectives.elmo import ELMo
+    from lm_ablate.objectives.glove import GloVe
     from lm_ablate.objectives.learner import Optimization
     from lm_ablate.objectives.masked import MaskedLM
     from lm_ablate.objectives.mixture import Mixture
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from lm_ablate.objectives.prefix import PrefixLM
     from lm_ablate.objectives.problems import make_problem
     from lm_ablate.objectives.query_masked import QueryMaskedLM
+    from lm_ablate.objectives.skipgram import SkipGram
     from lm_ablate.objectives.targets import TargetPicker
     from lm_ablate.text.datamodule import CorpusDataModule
     from lm_ablate.text.window import Window
@@ -36,7 +41,9 @@ __all__ = [
     "Backbone",
     "CorpusDataModule",
     "DiffusionLM",
+    "ELMo",
     "Electra",
+    "GloVe",
     "InputError",
     "LeakError",
     "MaskedLM",
@@ -47,7 +54,10 @@ __all__ = [
     "PrefixLM",
     "Problem",
     "QueryMaskedLM",
+    "RecurrentNetwork",
+    "SkipGram",
     "States",
+    "StaticVectors",
     "TargetPicker",
     "Task",
     "TransformerXL",
@@ -64,7 +74,9 @@ _HOMES = {
     "Backbone": "backbones.base",
     "CorpusDataModule": "text.datamodule",
     "DiffusionLM": "objectives.diffusion",
+    "ELMo": "objectives.elmo",
     "Electra": "objectives.electra",
+    "GloVe": "objectives.glove",
     "InputError": "errors",
     "LeakError": "inspection.leaks",
     "MaskedLM": "objectives.masked",
@@ -75,7 +87,10 @@ _HOMES = {
     "PrefixLM": "objectives.prefix",
     "Problem": "backbones.base",
     "QueryMaskedLM": "objectives.query_masked",
+    "RecurrentNetwork": "backbones.recurrent",
+    "SkipGram": "objectives.skipgram",
     "States": "backbones.base",
+    "StaticVectors": "backbones.static",
     "TargetPicker": "objectives.targets",
     "Task": "evals.custom",
     "TransformerXL": "backbones.xl",

@@ -97,9 +97,15 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-p", type=float, default=1.0)
     generate.add_argument("--seed", type=int, default=0)
     generate.add_argument("--no-cache", action="store_true", help="recompute keys and values")
-    export = add("export", commands.export, "write a model as a folder that transformers loads")
+    export = add("export", commands.export, "write a model for transformers, or its token vectors")
     export.add_argument("run", type=Path, help="a pre-training run's folder, as `status` shows it")
-    export.add_argument("folder", type=Path, help="a new or empty folder")
+    export.add_argument("target", type=Path, help="a new folder, or for word2vec a new file")
+    export.add_argument(
+        "--format",
+        choices=["transformers", "word2vec", "projector"],
+        default="transformers",
+        help="the last two are token vectors, as text or for TensorBoard (default: transformers)",
+    )
     for sub in (generate, export):
         sub.add_argument(
             "--classes",
@@ -113,13 +119,15 @@ def _parser() -> argparse.ArgumentParser:
         "what",
         nargs="?",
         default="steps",
-        choices=["steps", "batches", "corpus", "finetune"],
-        help="pre-training steps (the default), building batches, preparing a corpus, or "
-        "fine-tuning BERT-Tiny",
+        choices=["steps", "batches", "corpus", "finetune", "vectors"],
+        help="pre-training steps (the default), building batches, preparing a corpus, "
+        "fine-tuning BERT-Tiny, or word vectors beside gensim's",
     )
     bench.add_argument("paths", nargs="*", metavar="PATH", help="the corpus, or SST-2's folder")
     for flag, choices in (("--shape", ["narrow", "base"]), ("--objective", ["plm", "mlm", "ar"])):
         bench.add_argument(flag, nargs="+", choices=choices, default=choices, help="default: all")
+    bench.add_argument("--pairs", help="for `vectors`: the file of rated word pairs")
+    bench.add_argument("--passes", type=int, default=1, help="for `vectors` (default: 1)")
     bench.add_argument("--threads", type=int, default=1, help="for each side (default: 1)")
     bench.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto")
     bench.add_argument("--json", action="store_true", help="print a list of objects")

@@ -149,7 +149,7 @@ def bench(options: argparse.Namespace) -> int:
 
     given = (options.what, options.paths, options.shape, options.objective, options.threads)
     try:
-        run_benchmark(*given, options.device, options.json)
+        run_benchmark(*given, options.device, options.json, options.pairs, options.passes)
     except BenchmarkFailed as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -158,8 +158,14 @@ def bench(options: argparse.Namespace) -> int:
 
 def export(options: argparse.Namespace) -> int:
     from lm_ablate.hf import exporting
+    from lm_ablate.inspection import vectors
     from lm_ablate.training.model_files import load
 
-    exporting.export(load(options.run, _classes(options)), options.folder)
-    print(f"Wrote {options.folder}")
+    writers = {
+        "transformers": exporting.export,
+        "word2vec": vectors.write_word2vec,
+        "projector": vectors.write_projector,
+    }
+    writers[options.format](load(options.run, _classes(options)), options.target)
+    print(f"Wrote {options.target}")
     return 0

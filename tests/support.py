@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lm_ablate import TransformerXL, VanillaTransformer
+from lm_ablate import RecurrentNetwork, TransformerXL, VanillaTransformer
 
 REPOSITORY = Path(__file__).parent.parent
 _SHARED_DATA = REPOSITORY.parent / "shared" / "data"
@@ -38,8 +38,11 @@ def make_documents(count=60, sentences=30, seed=0):
 def make_backbone(name, vocab_size, width=16, layers=2, heads=2, **settings):
     """With weights large enough that anything visible moves the output well above rounding."""
     torch.manual_seed(0)
-    kind = {"vanilla": VanillaTransformer, "xl": TransformerXL}[name]
-    backbone = kind(vocab_size, width, layers, heads, **settings)
+    if name in ("rnn", "lstm"):
+        backbone = RecurrentNetwork(vocab_size, width, layers, cell=name, **settings)
+    else:
+        kind = {"vanilla": VanillaTransformer, "xl": TransformerXL}[name]
+        backbone = kind(vocab_size, width, layers, heads, **settings)
     with torch.no_grad():
         for parameter in backbone.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))

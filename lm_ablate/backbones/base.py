@@ -37,6 +37,7 @@ class Problem:
     query: bool = False  # Whether `read` is from the query stream, which knows only positions.
     pooled: Tensor | None = None  # (B,) one more position to read, from the content stream
     reuse: int = 0  # How many leading positions enter the memory.
+    every_layer: bool = False  # Asks for `States.layers`, with `read` and `query` unset.
 
     # The rest is for the objective; backbones ignore it.
     labels: Tensor | None = None  # (B, T)
@@ -70,6 +71,7 @@ class States(NamedTuple):
     pooled: Tensor | None  # (B, D)
     memory: Memory | None  # For the next window of the same lanes.
     extras: dict[str, Tensor] | None = None  # From an objective's own `forward` to its losses.
+    layers: list[Tensor] | None = None  # Each layer's (B, L, D) output, bottom first.
 
 
 class Backbone(Rebuildable, nn.Module):
@@ -79,6 +81,7 @@ class Backbone(Rebuildable, nn.Module):
     layers: nn.ModuleList  # Bottom first, for layer-wise rate decay.
     mem_len = 0
     init = "paper"
+    is_sequential = False  # Whether it can only read one token after another.
     recompute = False  # Asks it to keep only each layer's input for the backward pass.
 
     def forward(self, problem: Problem, memory: Memory | None = None) -> States:
@@ -91,6 +94,9 @@ class Backbone(Rebuildable, nn.Module):
     @property
     def width(self) -> int:
         return self.embedding.embedding_dim
+
+    def require_solvable(self, problem: Problem) -> None:
+        """Refuse, with the reason, a kind of problem that it cannot express."""
 
     def train_on_length(self, length: int) -> None:
         """Hear that pre-training will use windows of `length`, and refuse if they cannot fit."""
@@ -111,3 +117,20 @@ class Backbone(Rebuildable, nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = probability
+
+    def freeze(self) -> None:
+        """Keep what pre-training learned as it is."""
+        self.requires_grad_(False)
+
+
+def take(states: Tensor, positions: Tensor) -> Tensor:
+    """(B, N, D) states at (B, T) positions."""
+    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[-1]))
+
+
+def pick_states(problem: Problem, layers: list[Tensor], memory: Memory | None) -> States:
+    """What the problem asks for, from each layer's output at all positions."""
+    top = layers[-1]
+    read = top if problem.read is None else take(top, problem.read)
+    pooled = None if problem.pooled is None else take(top, problem.pooled[:, None])[:, 0]
+    return States(read, pooled, memory, layers=layers if problem.every_layer else None)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lm_ablate.backbones.attention import Rows, visible
-from lm_ablate.backbones.base import Backbone, Memory, Problem, States
+from lm_ablate.backbones.base import Backbone, Memory, Problem, States, pick_states, take
 from lm_ablate.backbones.cache import KeyValueCache
 from lm_ablate.errors import InputError, require_choice
 from lm_ablate.kernels.choice import fast_on_cpu
@@ -82,7 +82,7 @@ class Transformer(Backbone):
         if queries := rows.positions.shape[1] - length:
             vectors = torch.cat([vectors, self.query_vector.expand(batch, queries, -1)], 1)
         states = self.embed(problem, rows, vectors, memory_length)
-        remembered = []
+        outputs, remembered = [], []
         for depth, layer in enumerate(self.layers):
             content = states[:, :length].contiguous() if queries else states
             earlier = memory[depth] if memory else None
@@ -95,12 +95,13 @@ class Transformer(Backbone):
                 states = checkpoint(layer, states, content, earlier, view, use_reentrant=False)
             else:
                 states = layer(states, content, earlier, view)
+            outputs += [states] * problem.every_layer
         states = self.finish(states)
 
+        if kept is None:
+            return pick_states(problem, [*outputs[:-1], states], remembered or None)
         if problem.pooled is None:
             return States(states, None, remembered or None)
-        if kept is None:
-            return States(states, take(states, problem.pooled[:, None])[:, 0], remembered or None)
         return States(states[:, :-1], states[:, -1], remembered or None)
 
     def idle_parameters(self, problem: Problem) -> list[nn.Parameter]:
@@ -138,11 +139,6 @@ class Transformer(Backbone):
                 f"are {batch} rows and {len(self.layers)} layers."
             )
         return memory[0].shape[1]
-
-
-def take(states: Tensor, positions: Tensor) -> Tensor:
-    """(B, N, D) states at (B, T) positions."""
-    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[-1]))
 
 
 def _plan_rows(problem: Problem) -> tuple[Rows, Tensor | None]:

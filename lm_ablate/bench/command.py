@@ -21,6 +21,8 @@ _COLUMNS = {
     "ratio": ("ratio", "{:.2f}"),
     "ratio_low": ("least", "{:.2f}"),
     "ratio_high": ("most", "{:.2f}"),
+    "spearman": ("Spearman", "{:.3f}"),
+    "coverage": ("coverage", "{:.1f}%"),
     "utilisation": ("utilisation", "{:.0%}"),
     "peer_utilisation": ("peer", "{:.0%}"),
     "peak_bytes": ("peak MB", "{:,.0f}"),
@@ -37,10 +39,14 @@ def run_benchmark(
     threads: int,
     device: str,
     as_json: bool,
+    pairs: str | None = None,
+    passes: int = 1,
 ) -> None:
-    if threads < 1:
-        raise InputError(f"--threads is {threads}; the least is 1.")
-    if bool(paths) != (what in ("corpus", "finetune")):
+    if min(threads, passes) < 1:
+        raise InputError("--threads and --passes must be at least 1.")
+    if bool(pairs) != (what == "vectors"):
+        raise InputError("`bench vectors`, and no other, needs --pairs FILE.")
+    if bool(paths) != (what in ("corpus", "finetune", "vectors")):
         raise InputError(f"`bench {what}` takes {'no' if paths else 'a'} path.")
     has_gpu = torch.cuda.device_count() > 0  # Unlike `is_available`, this leaves forking possible.
     if device == "gpu" and not has_gpu:
@@ -48,7 +54,13 @@ def run_benchmark(
     gpu = what == "steps" and has_gpu and device != "cpu"
     torch.set_num_threads(1)  # A child would hang on a thread pool that started here.
     library()
-    rows = _rows(what, paths, shapes, objectives, threads, gpu)
+    rows: Iterable[dict[str, Any]]
+    if pairs:
+        from lm_ablate.bench.vectors import bench_vectors
+
+        rows = bench_vectors(paths, pairs, passes, threads)
+    else:
+        rows = _rows(what, paths, shapes, objectives, threads, gpu)
     rows = list(rows) if as_json else _printed(rows)
     about = {"device": _device_name(gpu), "torch": torch.__version__} | code_version()
     if as_json:

@@ -14,6 +14,7 @@ from lm_ablate.text.corpus import Corpus, find_corpus_files
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.store import build_store
+from lm_ablate.text.tokenizer import SentencePieceTokenizer
 from lm_ablate.text.tokenizer_training import train_tokenizer
 
 _ROWS, _STEPS = 16, 300  # A GPU's micro-batch at `scale=base`.
@@ -41,6 +42,7 @@ def bench_corpus(paths: list[str]) -> dict[str, Any]:
     """From files to a finished store, beside SentencePiece on the same sentences in memory."""
     corpus = Corpus(find_corpus_files(paths))
     tokenizer = train_tokenizer(corpus, sample_chars=1_000_000)
+    assert isinstance(tokenizer, SentencePieceTokenizer)
     processor = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model, num_threads=1)
     documents, peer_seconds = iter(corpus), 0.0
     while some := list(islice(documents, _DOCUMENTS_AT_ONCE)):

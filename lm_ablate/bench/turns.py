@@ -4,7 +4,6 @@ Turns expose them to the same drift in the machine's speed. Separate processes k
 allocators and their peaks of memory apart.
 """
 
-import logging
 import multiprocessing
 import resource
 import sys
@@ -104,8 +103,6 @@ def _take_turn(pipe: Connection, timing: Timing, is_timed: bool) -> Timing | str
 
 def _serve(work: Work, turns: Turns, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
     configure_process(turns.threads)
     pipe.recv()
     hoard_memory(False)  # The peak would else measure how the heap fragments.

@@ -32,7 +32,7 @@ class Question(NamedTuple):
 
 class MultipleChoice(TunedTask[ChoiceOptions, ClassificationHead, Question]):
     def new_head(self) -> ClassificationHead:
-        return ClassificationHead(self.model.backbone.width, 1)
+        return ClassificationHead(self.width, 1)
 
     def adopted_head(self, imported: nn.Module) -> ClassificationHead | None:
         if isinstance(imported, ClassificationHead) and imported.classifier.out_features == 1:

@@ -34,8 +34,7 @@ class Classification(TunedTask[ClassificationOptions, ClassificationHead, Labell
         return self.folder.record["labels"]
 
     def new_head(self) -> ClassificationHead:
-        width = self.model.backbone.width
-        return ClassificationHead(width, len(self.labels), label_names=self.labels)
+        return ClassificationHead(self.width, len(self.labels), label_names=self.labels)
 
     def adopted_head(self, imported: nn.Module) -> ClassificationHead | None:
         if not isinstance(imported, ClassificationHead):

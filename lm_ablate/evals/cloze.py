@@ -88,12 +88,15 @@ def _read(stream: Stream, positions: Indices) -> Tensor:
 
 def _remember(model: Objective, stream: Stream, positions: Indices) -> Memory | None:
     """Read the text that precedes each passage in its lane."""
-    steps = np.arange(model.backbone.mem_len, 0, -1)
+    # A recurrent state has no length, and gets as much text as a window holds.
+    reach = model.layout.length if model.backbone.is_sequential else model.backbone.mem_len
+    steps = np.arange(reach, 0, -1)
     is_backward = model.layout.direction == "backward"
     before = positions[:, -1:] + steps if is_backward else positions[:, :1] - steps
     window = Window.of(_read(stream, before))
     window.reversed.fill_(is_backward)
-    problem = make_problem(window, window.special, "content", causal=not model.reads_both_sides)
+    is_causal = model.reading(window.tokens, None, None).causal or not model.reads_both_sides
+    problem = make_problem(window, window.special, "content", causal=is_causal)
     memory: Memory | None = model.backbone(problem.to(model.device)).memory
     return memory
 

@@ -84,7 +84,7 @@ class CustomTask(TunedTask[CustomOptions, nn.Module, _Item]):
     own: Task
 
     def new_head(self) -> nn.Module:
-        return self.own.head(self.model.backbone.width)
+        return self.own.head(self.width)
 
     def adopted_head(self, imported: nn.Module) -> None:
         return None

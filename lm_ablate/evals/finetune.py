@@ -12,14 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from lm_ablate.backbones.base import States
+from lm_ablate.backbones.recurrent import RecurrentNetwork
+from lm_ablate.backbones.static import StaticVectors
+from lm_ablate.backbones.two_directions import TwoDirections
 from lm_ablate.backbones.vanilla import VanillaTransformer
 from lm_ablate.backbones.xl import TransformerXL
 from lm_ablate.errors import InputError, require_choice
-from lm_ablate.evals.batches import scoring_batches, training_batches
+from lm_ablate.evals.batches import Numbers, scoring_batches, training_batches
 from lm_ablate.evals.choice import MultipleChoice
 from lm_ablate.evals.classification import Classification
 from lm_ablate.evals.custom import CustomTask, Task
 from lm_ablate.evals.examples import TaskFolder
+from lm_ablate.evals.head_pruning import prune_heads
 from lm_ablate.evals.inputs import Batch
 from lm_ablate.evals.options import CUSTOM, TunedOptions
 from lm_ablate.evals.outcome import Outcome
@@ -31,6 +35,9 @@ from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.learner import Learner, Optimization
 
 _ITEMS_AT_ONCE = 256
+_ITEMS_FOR_IMPORTANCE = 2048
+# These only look tokens up in their embedding. A backbone of the user's may read it in other ways.
+_PLAIN_READERS = (VanillaTransformer, TransformerXL, RecurrentNetwork, StaticVectors)
 _TASKS: dict[str, Callable[..., TunedTask]] = {
     "classification": Classification,
     "span": SpanExtraction,
@@ -46,7 +53,9 @@ class TaskModule(Learner):
         recipe = task.options
         super().__init__(Optimization(recipe.rate, recipe.warmup, weight_decay=recipe.weight_decay))
         self.task, self.seed = task, seed
-        self.backbone, self.head = deepcopy(task.model.backbone), head
+        self.backbone, self.head = deepcopy(task.model.encoder()), head
+        if recipe.frozen:
+            self.backbone.freeze()
         self.backbone.set_dropout(recipe.dropout)
         for module in head.modules():
             if isinstance(module, nn.Dropout):
@@ -128,35 +137,54 @@ class FineTuning:
         self.accumulation = math.ceil(options.batch / (options.micro_batch or options.batch))
         self.module = TaskModule(self._task, self._head(model), seed)
         self.module.optimization = replace(self.module.optimization, steps=self.steps)
-        # A backbone of the user's may read its embedding in other ways.
-        if self.steps and type(model.backbone) in (VanillaTransformer, TransformerXL):
+        if self.steps and not options.frozen and type(self.module.backbone) in _PLAIN_READERS:
             self.module.train_only_rows_of(self._items)
         self.loader = _Loader(self._micro_batches)
 
     def outcome(self, split: str) -> Outcome:
         require_choice("split", split, ("test", "validation"))
-        outcome = self._task.outcome(split, self.module.head, self.predict)
+        backbone = self.module.backbone
+
+        def score() -> Outcome:
+            return self._task.outcome(split, self.module.head, self.predict)
+
+        if self._options.prune_heads:
+            outcome = prune_heads(backbone, self._training_losses, score, self._seed)
+        else:
+            outcome = score()
+        if isinstance(backbone, TwoDirections):
+            outcome.details["layer_mix"] = (backbone.scale * backbone.mix.softmax(0)).tolist()
         outcome.notes = self._task.notes + outcome.notes
         outcome.details |= {"steps": self.steps, "causal": self._task.framing.is_causal}
         return outcome
 
     @torch.no_grad()
     def predict(self, items: Sequence[Any]) -> Tensor:
-        module, task = self.module, self._task
-        size = math.ceil(self._options.batch / self.accumulation)
-        batches = scoring_batches(task.lengths(items), size)
-        was_training = module.training
-        module.eval()
-        rows = []
-        for numbers in batches:
-            batch = task.batch([items[number] for number in numbers])
-            batch = module.transfer_batch_to_device(batch, module.device, 0)
-            rows.append(task.predictions(module.head, module(batch), batch).cpu())
-        module.train(was_training)
-        predictions = torch.cat(rows)[np.concatenate(batches).argsort()]
+        numbers, rows = zip(*self._read(items, self._task.predictions), strict=True)
+        predictions = torch.cat(rows).cpu()[np.concatenate(numbers).argsort()]
         if predictions.isnan().any():  # Else it would pass for always choosing the first label.
             raise FloatingPointError("The model's outputs are NaN: training diverged.")
         return predictions
+
+    def _training_losses(self) -> Iterator[Tensor]:
+        if not (items := self._items or self._task.training_items()):
+            raise InputError("The heads' importance is estimated on training data; there is none.")
+        chosen = np.random.default_rng(0).permutation(len(items))[:_ITEMS_FOR_IMPORTANCE]
+        return (losses for _, losses in self._read([items[n] for n in chosen], self._task.losses))
+
+    def _read(
+        self, items: Sequence[Any], finish: Callable[[Any, States, Batch], Tensor]
+    ) -> Iterator[tuple[Numbers, Tensor]]:
+        """Without dropout, in batches of like length. Each comes with its items' numbers."""
+        module, task = self.module, self._task
+        size = math.ceil(self._options.batch / self.accumulation)
+        was_training = module.training
+        module.eval()
+        for numbers in scoring_batches(task.lengths(items), size):
+            batch = task.batch([items[number] for number in numbers])
+            batch = module.transfer_batch_to_device(batch, module.device, 0)
+            yield numbers, finish(module.head, module(batch), batch)
+        module.train(was_training)
 
     def _micro_batches(self) -> Iterator[Batch]:
         # Not a generator itself: the step must be read now, and not when a batch is first wanted.

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_ablate.backbones.transformer import take
+from lm_ablate.backbones.base import take
 from lm_ablate.errors import require_choice
 from lm_ablate.rebuildable import Rebuildable
 

@@ -47,7 +47,7 @@ def score_heldout(model: Objective, options: HeldoutOptions, split: Split) -> Ou
         predictions=[""] * len(ids),
         values={"loss": np.array(losses)},
         examples_id=digest([split.size, ids, groups, counts, unigram_loss]),
-        trivial={"loss": unigram_loss / sum(counts)},
+        trivial={"loss": unigram_loss / sum(counts)} if model.is_language_model else {},
         weights=np.array(counts),
     )
 

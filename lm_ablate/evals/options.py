@@ -8,6 +8,7 @@ from lm_ablate.text.layout import SPECIALS_PER_PAIR
 
 SPAN_HEADS = ("bert", "xlnet")
 ANSWER_FORMATS = ("letter", "from_0", "from_1", "text")
+BY_IMPORTANCE, AT_RANDOM = "pruned", "pruned_randomly"  # The metrics of `prune_heads`.
 _SHORTEST_LENGTH = 8
 
 
@@ -146,6 +147,8 @@ class Recipe(Caps):
     layer_decay: float = 1.0
     dropout: float = 0.1
     bidirectional: bool = False  # Lifts an autoregressive model's causal mask.
+    frozen: bool = False  # Trains only the head, and ELMo's mix of layers.
+    prune_heads: bool = False  # Also scores it with fewer and fewer attention heads.
     seeds: int = 1
 
     def __post_init__(self) -> None:
@@ -271,6 +274,22 @@ class BlimpOptions(EvalOptions, BlimpData):
 
 
 @dataclass
+class WordsimData(TaskData):
+    validation_share: float = 0.0  # There is no training data, so it is taken from the pairs.
+    score_column: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(not self.subsets, "subsets", "be empty for word pairs")
+
+
+@dataclass
+class WordsimOptions(EvalOptions, WordsimData):
+    metrics: list[str] = field(default_factory=lambda: ["spearman"])
+    split_words: bool = False  # Scores a word of several tokens by their mean.
+
+
+@dataclass
 class CustomData(LabelledData):
     source: str = ""  # The class's name and the hash of its code. Planning fills it in.
 
@@ -282,6 +301,7 @@ class CustomOptions(EvalOptions, CustomData, Recipe):
 
 TunedOptions = ClassificationOptions | SpanOptions | ChoiceOptions | CustomOptions
 CUSTOM = "custom"
+HEADS = "heads"  # No kind of its own: it stands for that of its `task`, with `prune_heads`.
 # The keys that mean something when the user's class reads the files.
 CUSTOM_KEYS = {"kind", "title", "metrics", "skip", "path", "validation_share"} | {
     each.name for each in fields(Recipe)
@@ -296,6 +316,7 @@ KINDS: dict[str, type[EvalOptions]] = {
     "span": SpanOptions,
     "choice": ChoiceOptions,
     "blimp": BlimpOptions,
+    "wordsim": WordsimOptions,
     "planted": PlantedOptions,
     "reach": PerturbationOptions,
     "mask_shift": PerturbationOptions,
@@ -307,5 +328,6 @@ DATA_OPTIONS: dict[str, type[TaskData]] = {
     "span": SpanData,
     "choice": ChoiceData,
     "blimp": BlimpData,
+    "wordsim": WordsimData,
     CUSTOM: CustomData,
 }

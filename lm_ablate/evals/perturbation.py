@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lm_ablate.errors import InputError
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.memory import LaneMemory
@@ -16,6 +17,11 @@ from lm_ablate.text.layout import Layout
 from lm_ablate.text.store import Split
 
 _WINDOWS = 8  # Of each lane, for `mask_shift`.
+
+
+def check_reach(model: Objective) -> None:
+    if model.backbone.is_sequential:
+        raise InputError("a recurrent state has no last window to find: it only fades.")
 
 
 def score_reach(model: Objective, split: Split) -> Outcome:

@@ -34,7 +34,7 @@ class SpanExtraction(TunedTask[SpanOptions, SpanHead, SpanWindow]):
         return _HEADS[self.options.head].question_first
 
     def new_head(self) -> SpanHead:
-        return _HEADS[self.options.head](self.model.backbone.width)
+        return _HEADS[self.options.head](self.width)
 
     def adopted_head(self, imported: nn.Module) -> SpanHead | None:
         return imported if isinstance(imported, _HEADS[self.options.head]) else None

@@ -26,6 +26,7 @@ from lm_ablate.evals.readers.classification import read_classification
 from lm_ablate.evals.readers.minimal_pairs import read_minimal_pairs
 from lm_ablate.evals.readers.rows import Source
 from lm_ablate.evals.readers.span import read_span
+from lm_ablate.evals.readers.word_pairs import read_word_pairs
 from lm_ablate.evals.standing import judge
 from lm_ablate.evals.task_files import is_archive, reported_splits, split_files, task_path
 from lm_ablate.storage import write_record
@@ -38,6 +39,7 @@ _READERS: dict[str, Callable[[dict[str, list[Source]], Any], Reading]] = {
     "span": read_span,
     "choice": read_choice,
     "blimp": read_minimal_pairs,
+    "wordsim": read_word_pairs,
 }
 
 
@@ -107,6 +109,15 @@ def check_fit(model: "Objective", options: EvalOptions) -> None:
             f"bidirectional lifts a causal mask, and {type(model).__name__} has none. "
             "Set it only in the autoregressive arms."
         )
+    if options.bidirectional and model.backbone.is_sequential:
+        raise InputError(
+            "bidirectional lifts a causal mask, but this backbone can only read in turn."
+        )
+    if options.prune_heads:
+        from lm_ablate.evals.head_pruning import attention_layers
+
+        if not attention_layers(model.backbone):
+            raise InputError(f"{type(model.backbone).__name__} has no attention heads to prune.")
 
 
 @contextmanager

@@ -31,6 +31,7 @@ class TunedTask(ABC, Generic[Options, Head, Item]):
 
     def __post_init__(self) -> None:
         self.framing = Framing(self.model, self.options.bidirectional)
+        self.width = self.model.encoder().width
         self.notes: list[str] = []
 
     @abstractmethod

@@ -53,7 +53,11 @@ def _counterpart(model: Objective) -> tuple[str, bool]:
     """Their family of models, and whether it is to be causal."""
     backbone, name = model.backbone, type(model).__name__
     reading = model.reading(torch.zeros(1, 2, dtype=torch.long), None, None)
-    if reading.ranks is not None or reading.mask is not None:
+    if not model.is_language_model:
+        reason = "it has no word vectors. Use --format word2vec or --format projector"
+    elif model.encoder() is not backbone:
+        reason = "its models have one stack of layers, and this one has two"
+    elif reading.ranks is not None or reading.mask is not None:
         reason = "its models read both ways or left to right, and this one does neither"
     elif model.output_embedding is not backbone.embedding.weight:
         reason = "its language-model heads are on the backbone, and this one is not"

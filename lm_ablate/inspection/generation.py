@@ -88,7 +88,7 @@ def _uncached(model: Objective, ids: list[int], sample: Sampler, written: int = 
         else:
             context = ids[-reach:]
             problem = model.reading(torch.tensor([context]), None, None)
-            if model.reads_both_sides and written:  # Only the prompt is read both ways.
+            if not problem.causal and written:  # Only the prompt is read both ways.
                 is_new = torch.arange(len(context))[None] >= len(context) - written
                 problem.ranks = is_new.cumsum(1)
             problem.read = torch.tensor([[len(context) - 1]])

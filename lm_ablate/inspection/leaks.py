@@ -36,6 +36,8 @@ def check_objective(model: Objective, **layout: Any) -> None:
     `layout` changes the model's own, with the keywords of `CorpusDataModule`, as in
     `overlap=True`. The model is left alone: a small twin of it is what runs.
     """
+    if not model.is_language_model:
+        raise InputError(f"{type(model).__name__} has no context to leak, and cannot be checked.")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         twin, lanes = make_specimen(model, replace(model.layout, **layout), Path(folder))
         windows = [lanes.window(0), lanes.window(1)]

@@ -36,6 +36,8 @@ class Objective(Rebuildable, Learner):
     picker: TargetPicker  # If it uses one.
     sees_both_sides = True  # Of a token that it predicts.
     reads_both_sides = True  # In fine-tuning.
+    is_language_model = True  # Word vectors are not: they have no context to leak or to show.
+    has_heldout_loss = True
 
     def __init__(
         self,
@@ -81,6 +83,9 @@ class Objective(Rebuildable, Learner):
         if self.next_sentence is not None and layout.segments != 2:
             raise InputError("targets.next_sentence needs two segments. Set data.segments=2.")
 
+    def require_solvable(self, problem: Problem) -> None:
+        self.backbone.require_solvable(problem)
+
     def row_losses(self, problem: Problem, states: States) -> dict[str, Tensor]:
         """Each term as a (batch,) sum over targets. `tokens` is what `heldout` reports."""
         assert problem.labels is not None and problem.weights is not None
@@ -96,6 +101,10 @@ class Objective(Rebuildable, Learner):
         # All terms are divided by the number of targets, which leaves this one its mean.
         per_row = self.next_sentence.losses(states.pooled, problem.is_next)
         return {"next_sentence": per_row * problem.weights.sum(1)}
+
+    def unseen_flops(self, problem: Problem) -> float:
+        """Of a forward pass's dot products that are not written as matrix products."""
+        return 0.0
 
     @property
     def output_embedding(self) -> Tensor:
@@ -119,11 +128,15 @@ class Objective(Rebuildable, Learner):
         """How fine-tuning shows a text: the content stream alone, with no memory."""
         return Problem(tokens, segments=segments, padding=padding)
 
+    def encoder(self) -> Backbone:
+        """What fine-tuning copies, and gives the problems of `reading`."""
+        return self.backbone
+
     def encode(
         self, tokens: Tensor, segments: Tensor | None = None, padding: Tensor | None = None
     ) -> Tensor:
         """(batch, length, width) states, as fine-tuning sees them. `padding` is true at pads."""
-        return self.backbone(self.reading(tokens, segments, padding), None).read
+        return self.encoder()(self.reading(tokens, segments, padding), None).read
 
     @property
     def cls_first(self) -> bool:
@@ -160,13 +173,18 @@ class Objective(Rebuildable, Learner):
         if self.next_sentence is not None:
             check_continuations(lanes)
         if self.backbone.init == "small" and not self.head.bias.any():
-            unigram = torch.from_numpy(store.unigram_log_probabilities())
+            unigram = torch.from_numpy(lanes.split.unigram_log_probabilities())
             self.head.bias.data.fill_(unigram.min())[: len(unigram)] = unigram
+
+    def start_training(self, lanes: Lanes, steps: int) -> None:
+        """Preparation that takes too long for a check. It may be called more than once."""
 
     def setup(self, stage: str) -> None:
         if lanes := getattr(getattr(self.trainer, "datamodule", None), "lanes", None):
             self.prepare_for(lanes)
             self._steps_per_pass: int = lanes.steps_per_pass
+            if stage == "fit":
+                self.start_training(lanes, self.total_steps())
 
     def problem_for(self, window: Window, pose: Poser | None = None) -> Problem:
         """`pose`, and the read of CLS that next-sentence prediction adds to any objective."""
@@ -204,7 +222,7 @@ class Objective(Rebuildable, Learner):
         """Read one window over and over until `memory` is full. Returns it as the next step."""
         problem = replace(problem, continues=False)
         with torch.no_grad():
-            for _ in range(-(-self.backbone.mem_len // problem.reuse)):
+            for _ in range(-(-self.backbone.mem_len // max(problem.reuse, 1))):
                 self.summed_losses(problem)
                 problem = replace(problem, step=problem.step + 1, continues=True)
         return problem

@@ -1,7 +1,21 @@
 """The control that every objective should beat."""
 
+from torch import Tensor
+
+from lm_ablate.backbones.base import Problem
 from lm_ablate.objectives.base import Objective
 
 
 class NoPretraining(Objective):
-    """A backbone at its initial weights, fine-tuned with attention in both directions."""
+    """A backbone at its initial weights, which reads in both directions if it can."""
+
+    @property
+    def reads_both_sides(self) -> bool:  # type: ignore[override]
+        return not self.backbone.is_sequential
+
+    @property
+    def cls_first(self) -> bool:
+        return self.reads_both_sides and super().cls_first
+
+    def reading(self, tokens: Tensor, segments: Tensor | None, padding: Tensor | None) -> Problem:
+        return Problem(tokens, causal=not self.reads_both_sides, segments=segments, padding=padding)

@@ -66,5 +66,5 @@ class TargetPicker:
         if self.unit == "phrase" and not store.phrases:
             raise InputError(
                 "targets.unit=phrase found no phrase of several tokens in the corpus. List some "
-                "in the file targets.phrases, or set corpus.phrase_marks."
+                "in the file targets.phrases, or set targets.find_phrases or corpus.phrase_marks."
             )

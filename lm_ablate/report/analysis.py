@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from lm_ablate.evals.outcome import read_example_values
-from lm_ablate.report.contrasts import Contrast, arm_contrasts, grid_contrasts
+from lm_ablate.report.contrasts import Contrast, arm_contrasts, grid_contrasts, slope_contrasts
 from lm_ablate.report.estimate import Interval, estimate_interval
 from lm_ablate.report.pooling import Pool, pool_noise
 from lm_ablate.report.samples import Reader, Sample, collect_samples
@@ -28,6 +28,7 @@ class Verdict(StrEnum):
     INCOMPARABLE = "not comparable"
     NOT_FINITE = "not finite"
     MISSING = "missing"
+    ABSENT = "no such split"
     SKIPPED = "n/a"
 
     @property
@@ -57,6 +58,7 @@ class Column:
     samples: dict[str, Sample]  # By arm.
     differences: list[Effect]  # In the order of `arm_contrasts`.
     grid_effects: list[Effect]  # In the order of `grid_contrasts`.
+    slopes: list[Effect] = field(default_factory=list)  # In the order of `slope_contrasts`.
 
     @property
     def key(self) -> str:
@@ -69,15 +71,17 @@ def lower_is_better(metric: str) -> bool:
 
 def analyse(results: StudyResults, read: Reader = read_example_values) -> list[Column]:
     arms = {arm.name: arm for arm in results.arms}
-    pairs = arm_contrasts(results.arms)
-    # One family for both tables, or a grid would have two chances at a false verdict.
-    family = pairs + grid_contrasts(results.arms)
+    parts = [find(results.arms) for find in (arm_contrasts, grid_contrasts, slope_contrasts)]
+    # One family for all tables, or a grid would have several chances at a false verdict.
+    family = [contrast for part in parts for contrast in part]
     columns = []
     for info in results.evals:
         for metric, samples in collect_samples(results, info, read).items():
-            effects = _judge(family, arms, info.name, metric, samples, _pools(samples))
-            differences, grid_effects = effects[: len(pairs)], effects[len(pairs) :]
-            columns.append(Column(info, metric, samples, differences, grid_effects))
+            effects = iter(_judge(family, arms, info.name, metric, samples, _pools(samples)))
+            if not samples and any(run.eval == info.name for run in results.measurements):
+                effects = (Effect(contrast, Verdict.ABSENT) for contrast in family)
+            by_part = [[next(effects) for _ in part] for part in parts]
+            columns.append(Column(info, metric, samples, *by_part))
     return columns
 
 

@@ -15,6 +15,7 @@ COMPUTE_TOLERANCE = 0.10
 GROUPS = ("objective", "backbone", "corpus", "scale")
 MEMORY = "backbone.mem_len"
 SEEDS = "seed_offset"  # Listed, but no factor: the intervals already cover the choice of seeds.
+_PART_OF_A_CHOICE = {"backbone.cell": "backbone", "objective.window": "objective"}
 HELD = {"tokens": "input tokens", "flops": "FLOPs", "predicted": "predicted tokens"}
 _COSTS = (
     "parameters",
@@ -61,13 +62,20 @@ def changed_settings(
     old: Mapping[str, Any], new: Mapping[str, Any], skipped: Sequence[str]
 ) -> list[Change]:
     altered = sorted(key for key in old.keys() & new.keys() if old[key] != new[key])
-    factors = {key: key for key in altered}
+    factors = {key: _choice_behind(key, altered, (old, new)) for key in altered}
     for key in sorted(old.keys() ^ new.keys()):
         factors[key] = _cause(key, old.get(key, new.get(key)), altered, skipped)
     changes = [
         Change(key, _shown(old, key), _shown(new, key), factor) for key, factor in factors.items()
     ]
     return sorted(changes, key=lambda c: (c.factor not in GROUPS, c.factor, c.key != c.factor))
+
+
+def _choice_behind(key: str, altered: Sequence[str], arms: Sequence[Mapping[str, Any]]) -> str:
+    """A few keys change with a choice by its very definition. Any other is a factor of its own."""
+    is_elmos = key == "data.direction" and any(arm.get("objective") == "elmo" for arm in arms)
+    group = "objective" if is_elmos else _PART_OF_A_CHOICE.get(key)
+    return group if group is not None and group in altered else key
 
 
 def _cause(key: str, value: Any, altered: Sequence[str], skipped: Sequence[str]) -> str:

@@ -49,6 +49,7 @@ def build_report(results: StudyResults) -> Report:
         tables.scores_table(results, columns, flagged),
         tables.differences_table(columns, flagged, confounded),
         tables.grid_table(columns, flagged),
+        tables.slopes_table(columns, flagged),
         published_table(results, columns),
         theory_table(results, columns),
         audit.settings_table(audits),

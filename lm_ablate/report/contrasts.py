@@ -1,26 +1,32 @@
 """The questions that a study asks of each column, as weighted sums of its arms."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
+from statistics import fmean
 from typing import Literal
 
 from lm_ablate.study.results import ArmInfo
 
 _MOST_LEVELS_FOR_ALL_PAIRS = 3
+_SIZES = ("corpus.tokens", "train.tokens")
+_FEWEST_SIZES = 3
 
 
 @dataclass(frozen=True)
 class Contrast:
-    kind: Literal["difference", "main effect", "interaction"]
+    kind: Literal["difference", "main effect", "interaction", "slope"]
     subject: str  # The arm; for a grid, the factor and its levels.
-    against: str  # The baseline; for an interaction, the second factor and its levels.
+    against: str  # The baseline; for an interaction, the second factor; for a slope, its key.
     weights: dict[str, float]  # arm -> weight; they add up to zero.
+    sizes: dict[str, float] = field(default_factory=dict)  # For a slope, each arm's place.
 
     @property
     def label(self) -> str:
-        return f"{self.subject} {'×' if self.kind == 'interaction' else 'vs'} {self.against}"
+        link = {"interaction": "×", "slope": "per 10×"}.get(self.kind, "vs")
+        return f"{self.subject} {link} {self.against}"
 
 
 def arm_contrasts(arms: Sequence[ArmInfo]) -> list[Contrast]:
@@ -55,6 +61,35 @@ def grid_contrasts(arms: Sequence[ArmInfo]) -> list[Contrast]:
             weights = _weights(grid, [first, second])
             contrasts.append(Contrast("interaction", subject, against, weights))
     return contrasts
+
+
+def slope_contrasts(arms: Sequence[ArmInfo]) -> list[Contrast]:
+    """The least-squares slope on log10 of a size, for arms that differ in nothing else."""
+    contrasts = []
+    for key in _SIZES:
+        alike: dict[str, list[ArmInfo]] = defaultdict(list)
+        for arm in arms:
+            if arm.settings.get(key):
+                others = [
+                    item for item in arm.settings.items() if item[0] not in (key, "seed_offset")
+                ]
+                alike[repr(sorted(others))].append(arm)
+        for series in alike.values():
+            sizes = {arm.name: arm.settings[key] for arm in series}
+            if len(set(sizes.values())) >= _FEWEST_SIZES:
+                middle = fmean(map(math.log10, sizes.values()))
+                offsets = {name: math.log10(size) - middle for name, size in sizes.items()}
+                spread = sum(offset**2 for offset in offsets.values())
+                weights = {name: offset / spread for name, offset in offsets.items()}
+                contrasts.append(Contrast("slope", _shared_name(series), key, weights, sizes))
+    return contrasts
+
+
+def _shared_name(series: Sequence[ArmInfo]) -> str:
+    """The words that all of their names have."""
+    names = [arm.name.split() for arm in series]
+    shared = [word for word in names[0] if all(word in name for name in names)]
+    return " ".join(shared) or f"{series[0].name} to {series[-1].name}"
 
 
 def _level_pairs(levels: Sequence[str]) -> list[tuple[str, ...]]:

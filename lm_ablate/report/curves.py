@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from lm_ablate.report import wording
-from lm_ablate.report.drawing import COLOURS, Drawing, draw
+from lm_ablate.report.drawing import COLOURS, Drawing, draw, legend_beside
 from lm_ablate.study.results import Pretraining, StudyResults
 
 MOST_POINTS = 30  # Keeps the files small.
@@ -93,16 +93,5 @@ def _figure(rows: Mapping[str, Mapping[int, Band]], names: Sequence[str]) -> Fig
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     grid[-1, 0].set_xlabel("Input tokens")
     grid[-1, 1].set_xlabel("FLOPs")
-    order = sorted(handles)
-    legend = figure.legend(
-        [handles[index] for index in order],
-        ["arm"] * len(order),
-        loc="upper left",
-        bbox_to_anchor=(1.01, 1),
-        frameon=False,
-        handlelength=3.5,
-    )
-    # Set afterwards, since some versions of Matplotlib drop a label that starts with "_".
-    for text, index in zip(legend.get_texts(), order, strict=True):
-        text.set_text(names[index])
+    legend_beside(figure, [(handles[index], names[index]) for index in sorted(handles)])
     return figure

@@ -1,15 +1,18 @@
 """Matplotlib's settings, fonts and output, so that equal figures give equal files."""
 
 import io
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from matplotlib import font_manager, style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 
@@ -51,6 +54,33 @@ def draw(name: str, make: Callable[[], Figure], labels: Iterable[str]) -> Drawin
         if complete:
             figure.savefig(pdf, format="pdf", bbox_inches=box, metadata={"CreationDate": None})
     return Drawing(_compact(svg.getvalue()), pdf.getvalue() or None)
+
+
+def panels(count: int) -> tuple[Figure, list[Axes]]:
+    """Small plots with a grid, three across."""
+    across, down = min(count, 3), math.ceil(count / 3)
+    figure = Figure(figsize=(2.6 * across, 2 * down + 1.3 * (down - 1)))
+    spacing = {"left": 0, "right": 1, "bottom": 0, "top": 1, "wspace": 0.25, "hspace": 0.65}
+    grid = figure.add_gridspec(down, across, **spacing)
+    found = [figure.add_subplot(grid[number]) for number in range(count)]
+    for axes in found:
+        axes.grid()
+        axes.set_axisbelow(True)
+    return figure, found
+
+
+def legend_beside(figure: Figure, keys: Sequence[tuple[Artist, str]]) -> None:
+    legend = figure.legend(
+        [handle for handle, _ in keys],
+        ["arm"] * len(keys),
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        frameon=False,
+        handlelength=3.5,
+    )
+    # Set afterwards, since some versions of Matplotlib drop a label that starts with "_".
+    for text, (_, name) in zip(legend.get_texts(), keys, strict=True):
+        text.set_text(name)
 
 
 def save_figure(make: Callable[[], Figure], labels: Iterable[str], path: Path) -> None:

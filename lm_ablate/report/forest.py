@@ -62,8 +62,7 @@ def _figure(panels: Sequence[Panel], labels: Sequence[str]) -> Figure:
 
 
 def _panel(axes: Axes, column: Column, effects: Sequence[Effect]) -> None:
-    title = f"{wording.one_line(column.eval.title)}\n{wording.metric_name(column.metric)}"
-    axes.set_title(title, pad=3)
+    axes.set_title(wording.panel_title(column), pad=3)
     axes.axvline(0, color="#333333", linewidth=0.7)
     for row, effect in enumerate(effects):
         if row % 2 == 0:

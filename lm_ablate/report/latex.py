@@ -34,7 +34,9 @@ def render_latex(report: Report) -> str:
     for heading, items in report.lists.items():
         lines += [f"% {heading}: {one_line(item)}" for item in items]
     tables = [scores_table(report.results, report.columns, report.flagged, medians=False)]
-    tables += [report.tables[name] for name in ("differences", "grid") if name in report.tables]
+    tables += [
+        report.tables[name] for name in ("differences", "grid", "slopes") if name in report.tables
+    ]
     for table in tables:
         caption = f"{table.title}: {report.results.name} ({report.summary})."
         for index, parts in enumerate(_floats(table)):

@@ -41,16 +41,16 @@ def overview_table(report: Report) -> Table:
 
 
 def factors_table(report: Report) -> Table | None:
-    comparisons = list(zip(*(column.grid_effects for column in report.columns), strict=True))
+    comparisons = list(zip(*(c.grid_effects + c.slopes for c in report.columns), strict=True))
     if not comparisons:
         return None
     rows = []
     for effects in comparisons:
         contrast = effects[0].contrast
-        if contrast.kind == "interaction":
+        if contrast.kind in ("interaction", "slope"):
             rows += [
                 [Cell(contrast.subject), *[Cell("")] * len(effects)],
-                _row(f"  × {contrast.against}", effects, report.columns),
+                _row(f" {contrast.label.removeprefix(contrast.subject)}", effects, report.columns),
             ]
         else:
             rows.append(_row(contrast.label, effects, report.columns))

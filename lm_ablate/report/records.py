@@ -34,7 +34,7 @@ def scores_csv(results: StudyResults) -> str:
 def effects_csv(report: Report) -> str:
     rows = []
     for column in report.columns:
-        for effect in (*column.differences, *column.grid_effects):
+        for effect in (*column.differences, *column.grid_effects, *column.slopes):
             contrast, interval = effect.contrast, effect.interval
             row: list[object] = [contrast.kind, contrast.subject, contrast.against]
             row += [column.eval.name, column.metric, effect.verdict, effect.difference]

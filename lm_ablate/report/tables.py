@@ -64,7 +64,7 @@ def _score_cell(results: StudyResults, arm: ArmInfo, column: Column, flagged: Fl
         return Cell(Verdict.SKIPPED, tone="muted")
     if sample is None:
         ran = any((m.arm, m.eval) == (arm.name, column.eval.name) for m in results.measurements)
-        return Cell("no such split" if ran else Verdict.MISSING, tone="muted")
+        return Cell(Verdict.ABSENT if ran else Verdict.MISSING, tone="muted")
     main, median = wording.score(sample.mean, column.metric), ""
     if sample.spread is not None:
         main += f" ± {wording.score(sample.spread, column.metric)}"
@@ -98,6 +98,14 @@ def grid_table(columns: Sequence[Column], flagged: Flagged) -> Table | None:
     )
     effects = [column.grid_effects for column in columns]
     return _effects_table("grid", "Effects of the factors", columns, effects, flagged, legend)
+
+
+def slopes_table(columns: Sequence[Column], flagged: Flagged) -> Table | None:
+    legend = (
+        "What a tenfold size adds to the score, by least squares over these sizes. The scores need "
+        "not lie on that line, and it says nothing of other sizes."
+    )
+    return _effects_table("slopes", "Slopes", columns, [c.slopes for c in columns], flagged, legend)
 
 
 def _effects_table(

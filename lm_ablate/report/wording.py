@@ -9,7 +9,7 @@ from lm_ablate.report.analysis import Column, lower_is_better
 
 ABSENT = "–"
 UNSET = "unset"  # A setting that does not apply to an arm.
-_METRIC_NAMES = {"em": "EM", "f1": "F1"}
+_METRIC_NAMES = {"em": "EM", "f1": "F1", "spearman": "Spearman"}
 
 
 def one_line(text: str) -> str:
@@ -26,8 +26,12 @@ def column_name(column: Column) -> str:
     return f"{column.eval.title} {metric_name(column.metric).removesuffix(' ↓')}"
 
 
+def panel_title(column: Column) -> str:
+    return f"{one_line(column.eval.title)}\n{metric_name(column.metric)}"
+
+
 def score(value: float, metric: str, *, signed: bool = False) -> str:
-    places = 3 if lower_is_better(metric) else 2
+    places = 3 if lower_is_better(metric) or metric == "spearman" else 2
     return f"{value:{'+' if signed else ''}.{places}f}"
 
 

@@ -11,7 +11,9 @@ from lm_ablate.report.forest import draw_forest
 from lm_ablate.report.latex import render_latex
 from lm_ablate.report.markdown import render_markdown
 from lm_ablate.report.page import render_page
+from lm_ablate.report.pruning import draw_pruning
 from lm_ablate.report.terminal import WIDTH, render_terminal
+from lm_ablate.report.trends import draw_trends
 from lm_ablate.storage import atomic_file, write_record
 from lm_ablate.study.results import StudyResults
 
@@ -59,5 +61,7 @@ def _figures(report: Report) -> dict[str, Drawing | None]:
     return {
         "effects": draw_forest("effects", [(c, c.differences) for c in report.columns]),
         "factors": draw_forest("factors", [(c, c.grid_effects) for c in report.columns]),
+        "trends": draw_trends(report.columns),
+        "heads": draw_pruning(report.results),
         "curves": draw_curves(report.results),
     }

@@ -8,8 +8,9 @@ import torch
 
 from lm_ablate.errors import InputError, raise_problems
 from lm_ablate.evals.cloze import check_cloze
-from lm_ablate.evals.options import KINDS, ClozeOptions, PlantedOptions
+from lm_ablate.evals.options import KINDS, NEED_HIDE, ClozeOptions, PlantedOptions
 from lm_ablate.evals.passages import require_trained_head
+from lm_ablate.evals.perturbation import check_reach
 from lm_ablate.evals.planted import check_planted
 from lm_ablate.evals.tasks import check_fit
 from lm_ablate.objectives.base import Objective
@@ -20,7 +21,7 @@ from lm_ablate.study.user_code import UserClass, constructor_parameters
 from lm_ablate.text.lanes import check_batch
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.tokenizer import Tokenizer
-from lm_ablate.training.cost import cost_of
+from lm_ablate.training.cost import blank_window, cost_of
 from lm_ablate.training.model_files import class_named
 
 Settings = Mapping[str, Any]
@@ -120,6 +121,10 @@ def _inherited_layout(theirs: Layout, data: Settings, objective_class: Any) -> L
 def _inherit_weights(model: Objective, imported: Objective, will_train: bool) -> None:
     model.backbone.load_state_dict(imported.backbone.state_dict())
     is_same_objective = type(model) is type(imported)
+    if not (is_same_objective or will_train) and model.encoder() is not model.backbone:
+        raise InputError(
+            f"{type(model).__name__} has weights that `pretrained` lacks. Set train.tokens above 0."
+        )
     if is_same_objective:  # With any parts that the objective adds, such as a generator.
         try:
             model.load_state_dict(imported.state_dict(), strict=False)
@@ -141,12 +146,18 @@ def check_model(model: Objective, batch: int | None, evals: Mapping[str, Setting
     """Everything that can be known to fail without reading any text."""
     if batch:
         check_batch(model.layout, batch)
+        for _, pose in model.posers():
+            model.require_solvable(pose(blank_window(model.layout, 2)))
     problems = []
     for name, values in evals.items():
         options = KINDS[values["kind"]](**values)
         try:
             if options.is_zero_shot and not batch:  # Else pre-training is still to train the head.
                 require_trained_head(model)
+            if options.kind in NEED_HIDE and not model.can_hide:
+                raise InputError(f"{type(model).__name__} defines no `hide`, which it needs.")
+            if options.kind == "reach":
+                check_reach(model)
             if isinstance(options, ClozeOptions):
                 check_cloze(model, options)
             if isinstance(options, PlantedOptions):

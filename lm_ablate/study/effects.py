@@ -13,6 +13,8 @@ _TRAINING = (
     "objective.",
     "targets.",
     "backbone.dropout",
+    "backbone.carry",
+    "corpus.tokens",
     "eval_at",
     "expect_leak",
 )
@@ -28,7 +30,7 @@ def reason_for_no_effect(key: str, arm: Arm, switches: tuple[str, ...]) -> str |
     settings = arm.settings
     if key in SHARED_SWITCHES and key not in switches:
         return f"objective={settings['objective']} has no such switch"
-    if key == "targets.phrases" and (
+    if key in ("targets.phrases", "targets.find_phrases") and (
         settings["targets.unit"] != "phrase" or "targets.unit" not in switches
     ):
         return "targets.unit is not phrase"

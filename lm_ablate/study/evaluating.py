@@ -16,6 +16,7 @@ from lm_ablate.evals.options import (
     HeldoutOptions,
     PerturbationOptions,
     PlantedOptions,
+    WordsimOptions,
 )
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.perturbation import score_mask_shift, score_reach
@@ -55,6 +56,10 @@ def evaluate(job: Job) -> None:
         from lm_ablate.evals.blimp import score_blimp
 
         outcome = score_blimp(model, options, job.parent("task"), split)
+    elif isinstance(options, WordsimOptions):
+        from lm_ablate.evals.wordsim import score_wordsim
+
+        outcome = score_wordsim(model, options, job.parent("task"), split)
     else:
         outcome = _finetune(model, options, job)
     # An outcome takes NaN for an absent example, so an overflow must not get that far.

@@ -138,8 +138,10 @@ class InputPlan:
         if not reads_corpus(arm):
             return {}
         keys, phrases = arm.section("corpus"), arm.settings.get("targets.phrases")
+        keys.pop("tokens", None)  # A run takes its sample from the whole store.
         # Such an arm gets the same tokens in a store of its own, so adding it reruns no other.
         needs_words = arm.settings.get("targets.unit", "token") != "token"
+        finds_phrases = arm.settings.get("targets.find_phrases", False)
 
         def make() -> dict[str, str]:
             source = self._once(("corpus", keys), lambda: self._corpus(arm))
@@ -151,6 +153,7 @@ class InputPlan:
             parents = source.parents | {"tokenizer": tokenizer}
             settings = reading | {"heldout": keys["heldout"]}
             settings |= {"segment": True} if needs_words else {}
+            settings |= {"find_phrases": True} if finds_phrases else {}
             inputs = source.inputs
             if phrases:
                 listed = self._remember(
@@ -168,6 +171,7 @@ class InputPlan:
                 arm.section("tokenizer"),
                 arm.settings["pretrained"],
                 needs_words,
+                finds_phrases,
                 phrases,
             ),
             make,

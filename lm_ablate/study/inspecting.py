@@ -12,6 +12,8 @@ from lm_ablate.study.preflight import outline_model
 
 def judge_leaks(model: Objective, is_expected: bool) -> str:
     """What the check found, unless that is not what the arm says."""
+    if not model.is_language_model and not is_expected:
+        return "learns from pairs of words, so it has no context to leak."
     try:
         check_objective(model)
     except LeakError as leak:
@@ -43,14 +45,16 @@ def show_study(study: Study, sentence: str, seed: int, image: Path | None) -> st
     if seed < 0:
         raise InputError(f"--seed is {seed}; it cannot be negative.")
     for arm in study.arms:
-        if not arm.trains or (model := outline_model(arm)) is None:
+        if not arm.trains or not (model := outline_model(arm)) or not model.is_language_model:
             continue
         for _, pose in model.posers():
             name = type(getattr(pose, "__self__", model)).__name__
             title = name if len(study.arms) == 1 else arm.name
             panels += picture.panels_of(model, pose, words, seed, title)
     if not panels:
-        raise InputError("There is nothing to show: no arm pre-trains from scratch.")
+        raise InputError(
+            "There is nothing to show: no arm pre-trains a language model from scratch."
+        )
     if image:
         picture.save_image(panels, image)
     return picture.as_text(panels)

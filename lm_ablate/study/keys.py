@@ -20,7 +20,13 @@ REVISIONS = {
 
 # A setting added after a release goes here with the value that keeps the old behaviour. While
 # it has that value it stays out of keys, so users' finished stages stay valid.
-NEUTRAL: dict[str, Any] = {"eval_at": [], "targets.unit": "token"}
+NEUTRAL: dict[str, Any] = {
+    "eval_at": [],
+    "targets.unit": "token",
+    "corpus.tokens": None,
+    "frozen": False,  # An eval's options go by their own names.
+    "prune_heads": False,
+}
 
 _PRESENTATION = ("title", "metrics", "micro_batch", "seeds", "skip")  # Of an eval's options.
 
@@ -36,5 +42,8 @@ def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def stage_key(kind: str, settings: dict[str, Any], parents: dict[str, str]) -> str:
-    telling = {k: v for k, v in settings.items() if k not in NEUTRAL or v != NEUTRAL[k]}
-    return digest([kind, REVISIONS[kind], telling, parents])
+    return digest([kind, REVISIONS[kind], without_neutral(settings), parents])
+
+
+def without_neutral(settings: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in settings.items() if k not in NEUTRAL or v != NEUTRAL[k]}

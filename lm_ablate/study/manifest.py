@@ -15,7 +15,14 @@ from lm_ablate.study.stage import StageFolder
 from lm_ablate.study.user_code import UserClass
 
 FORMAT = 1
-_PROBLEM_KEYS = ("objective", "targets.spans", "targets.unit", "data.", "backbone.mem_len")
+_PROBLEM_KEYS = (
+    "objective",
+    "targets.spans",
+    "targets.unit",
+    "data.",
+    "backbone.mem_len",
+    "backbone.carry",
+)
 
 
 @dataclass

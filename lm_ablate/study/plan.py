@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lm_ablate.errors import InputError
 from lm_ablate.study.input_plan import TASK_SOURCE_KEYS, InputPlan, task_class
-from lm_ablate.study.keys import decides_result
+from lm_ablate.study.keys import decides_result, without_neutral
 from lm_ablate.study.model import Arm, Study
 from lm_ablate.study.stage import Stage
 from lm_ablate.study.user_code import UserClass
@@ -70,7 +70,8 @@ class Plan(InputPlan):
                     self.cells.append(Cell(arm.name, seed, column, tuning_seed, stage.path))
 
     def overlap(self, arm: Arm, name: str) -> Stage | None:
-        if not (arm.trains and (task := self.task(arm, name))):
+        is_running_text = arm.settings[f"evals.{name}.kind"] != "wordsim"
+        if not (arm.trains and is_running_text and (task := self.task(arm, name))):
             return None
         return self._add(
             "overlap", f"overlap of {name} with the corpus", {}, self.store(arm) | task
@@ -80,6 +81,7 @@ class Plan(InputPlan):
         evals = {name: _eval_settings(arm, name) for name in arm.evals}
         settings = model_settings(arm) | {
             "train.batch": arm.settings.get("train.batch"),
+            "corpus.tokens": arm.settings.get("corpus.tokens"),
             "evals": evals,
             "expect_leak": arm.settings.get("expect_leak", False),
         }
@@ -96,6 +98,7 @@ class Plan(InputPlan):
             parents = parents | self.store(arm)
         if arm.trains:
             settings |= {
+                "corpus.tokens": arm.settings["corpus.tokens"],
                 "eval_at": checkpoint_shares(arm),
                 "precision": arm.settings["trainer.precision"],
             }
@@ -164,14 +167,15 @@ def model_settings(arm: Arm) -> dict[str, Any]:
     settings = {
         key: value for key, value in arm.settings.items() if key.startswith(_MODEL_SECTIONS)
     }
-    settings.pop("targets.phrases", None)  # Its content is in the store.
+    for key in ("targets.phrases", "targets.find_phrases"):
+        settings.pop(key, None)  # What they lead to is in the store.
     for role, choice in arm.classes.items():
         settings[role] = [choice.name, choice.digest] if isinstance(choice, UserClass) else choice
     return settings
 
 
 def _eval_settings(arm: Arm, name: str) -> dict[str, Any]:
-    options = arm.section(f"evals.{name}").items()
+    options = without_neutral(arm.section(f"evals.{name}")).items()
     return {
         k: v
         for k, v in options

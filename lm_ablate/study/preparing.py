@@ -12,7 +12,9 @@ from lm_ablate.study.blueprint import build_model, check_model
 from lm_ablate.study.inspecting import judge_leaks
 from lm_ablate.study.job import Job
 from lm_ablate.study.stage import FORMAT, OVERLAP_FILE
+from lm_ablate.text.collocations import find_phrases
 from lm_ablate.text.corpus import Corpus
+from lm_ablate.text.files import read_lines
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.sources import TEXT_FILE, write_builtin, write_dataset
 from lm_ablate.text.store import TokenStore, build_store
@@ -63,8 +65,11 @@ def make_tokenizer(job: Job) -> None:
 def make_store(job: Job) -> None:
     tokenizer = load_tokenizer(job.parent("tokenizer"))
     settings = job.stage.settings
-    phrases = PhraseList.read(Path(job.stage.inputs[-1][0])) if "phrases" in settings else None
-    units = {"segment": settings.get("segment", False), "phrases": phrases}
+    phrases = find_phrases(_corpus(job)) if settings.get("find_phrases") else []
+    if "phrases" in settings:
+        phrases += read_lines(Path(job.stage.inputs[-1][0]), "utf-8", None)
+    listed = PhraseList(phrases) if phrases else None
+    units = {"segment": settings.get("segment", False), "phrases": listed}
     build_store(_corpus(job), tokenizer, job.folder, settings["heldout"], **units)
 
 
@@ -84,7 +89,8 @@ def check_arm(job: Job) -> None:
     trains = "data.overlap" in settings
     check_model(model, settings["train.batch"], settings["evals"])
     if store and trains:
-        lanes = Lanes(store.split("train"), model.layout, settings["train.batch"])
+        text = store.split("train").sample(settings["corpus.tokens"], seed=0)
+        lanes = Lanes(text, model.layout, settings["train.batch"])
         model.prepare_for(lanes)
         for _, pose in model.posers():
             pose(lanes.window(0, range(1)))

@@ -47,7 +47,12 @@ def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[st
     model.optimization = Optimization(**train, steps=steps)
     layout = asdict(model.layout)
     data = CorpusDataModule(
-        store, batch=batch, seed=settings["seed"], workers=runtime["trainer.workers"], **layout
+        store,
+        batch=batch,
+        seed=settings["seed"],
+        workers=runtime["trainer.workers"],
+        tokens=settings["corpus.tokens"],
+        **layout,
     )
     heldout = store.split("validation")
     # A trial's curve decides whether it is pruned, so there these two are part of the key.
@@ -70,7 +75,7 @@ def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[st
         accumulation_for(batch // runner.ranks, runtime["trainer.micro_batch"]),
         batch * model.layout.length,
         validate=validate,
-        validations=validations,
+        validations=validations * model.has_heldout_loss,
         prune_against=settings.get("prune_against", ()),
         milestones={
             step: partial(_save_all, model, folders) for step, folders in milestones.items()

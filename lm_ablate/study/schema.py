@@ -19,6 +19,11 @@ def _require_positive(section: str, options: Any, *names: str) -> None:
             raise InputError(f"{section}{name} is {value}; it must be above 0.")
 
 
+def _require_a_chance(dropout: float) -> None:
+    if dropout >= 1:
+        raise InputError(f"backbone.dropout is {dropout}; it must be below 1.")
+
+
 @dataclass
 class StudyKeys:
     """One value for the whole study."""
@@ -60,11 +65,12 @@ class CorpusKeys:
     document_chars: int = 50_000
     heldout: float = 0.01
     phrase_marks: list[str] = field(default_factory=list)
+    tokens: int | None = None
     field: str = "text"
 
     def __post_init__(self) -> None:
         Corpus([], self.format, self.documents, phrase_marks=self.phrase_marks)
-        _require_positive("corpus.", self, "document_chars")
+        _require_positive("corpus.", self, "document_chars", "tokens")
         require_choice("corpus.builtin", self.builtin, (None, "sotu", *LANGUAGES))
         if not 0 < self.heldout < 1 / 3:
             raise InputError(f"corpus.heldout is {self.heldout}; it must lie between 0 and 1/3.")
@@ -100,6 +106,7 @@ class TargetKeys:
     spans: bool = False
     unit: str = "token"
     phrases: str | None = None
+    find_phrases: bool = False
     next_sentence: bool = False
 
 
@@ -249,6 +256,51 @@ class MixtureKeys(PickerlessKeys):
 
 
 @dataclass
+class VectorKeys(NoKeys):
+    min_count: int = 5
+    rate_factor: float = 10
+
+    is_language_model: ClassVar[bool] = False
+    can_hide: ClassVar[bool] = False
+
+
+@dataclass
+class SkipGramKeys(VectorKeys):
+    window: int = 5
+    negatives: int = 5
+    subsample: float = 1e-3
+
+
+@dataclass
+class GloVeKeys(VectorKeys):
+    window: int = 15
+    count_cap: float = 100
+    power: float = 0.75
+    cells: int = 2
+
+    has_heldout_loss: ClassVar[bool] = False
+
+
+@dataclass
+class StaticKeys:
+    width: int = 128
+
+    has_attention: ClassVar[bool] = False
+
+
+@dataclass
+class RecurrentKeys(StaticKeys):
+    layers: int = 2
+    cell: str = "lstm"
+    carry: bool = True
+    dropout: float = 0.0
+    init: str = "small"
+
+    def __post_init__(self) -> None:
+        _require_a_chance(self.dropout)
+
+
+@dataclass
 class TransformerKeys:
     width: int = 128
     layers: int = 2
@@ -260,8 +312,7 @@ class TransformerKeys:
 
     def __post_init__(self) -> None:
         _require_positive("backbone.", self, "inner")
-        if self.dropout >= 1:
-            raise InputError(f"backbone.dropout is {self.dropout}; it must be below 1.")
+        _require_a_chance(self.dropout)
 
 
 @dataclass
@@ -297,12 +348,17 @@ CLASS_KEYS: dict[str, dict[str, type]] = {
         "Electra": ElectraKeys,
         MIXTURE: MixtureKeys,
         "PermutationLM": PermutationKeys,
+        "ELMo": PickerlessKeys,
+        "SkipGram": SkipGramKeys,
+        "GloVe": GloVeKeys,
         CONTROL: NoKeys,
         FROM_CHECKPOINT: NoKeys,
     },
     "backbone": {
         "VanillaTransformer": VanillaKeys,
         "TransformerXL": XLKeys,
+        "RecurrentNetwork": RecurrentKeys,
+        "StaticVectors": StaticKeys,
         FROM_CHECKPOINT: PretrainedBackboneKeys,
     },
 }

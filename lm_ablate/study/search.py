@@ -23,7 +23,7 @@ _SEARCHABLE = (
     "finetune.",
 )
 # These change what is predicted or what it is predicted from, and so what a loss means.
-_CHANGES_THE_PROBLEM = ("objective.", "data.", "targets.", "backbone.mem_len")
+_CHANGES_THE_PROBLEM = ("objective.", "data.", "targets.", "backbone.mem_len", "backbone.carry")
 
 
 @dataclass

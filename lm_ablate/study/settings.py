@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.errors import InputError, suggestion
-from lm_ablate.evals.options import CUSTOM, CUSTOM_KEYS, KINDS, NEED_HIDE, Recipe
+from lm_ablate.evals.options import (
+    AT_RANDOM,
+    BY_IMPORTANCE,
+    CUSTOM,
+    CUSTOM_KEYS,
+    HEADS,
+    KINDS,
+    NEED_HIDE,
+    Recipe,
+)
 from lm_ablate.study.effects import reason_for_no_effect
 from lm_ablate.study.groups import ARM_GROUPS, Groups
 from lm_ablate.study.model import Arm, schema_of, section
@@ -45,7 +54,7 @@ class Resolver:
             settings["data.segments"] = _or(settings["data.segments"], 1)
             settings["data.cls"] = _or(settings["data.cls"], "last")
         objectives = [schemas[role] for role in classes if role.startswith("objective")]
-        used = self._add_evals(arm, written, preset, getattr(objectives[-1], "can_hide", True))
+        used = self._add_evals(arm, written, preset, objectives[-1])
 
         switches = tuple(key for each in objectives for key in getattr(each, "switches", ()))
         reasons = {key: reason_for_no_effect(key, arm, switches) for key in settings}
@@ -95,7 +104,9 @@ class Resolver:
         preset: Layer = {}
         classes: dict[str, str | UserClass] = {}
         for group in ARM_GROUPS:
-            given = written.get(group, Given(_DEFAULT_CHOICES[group], "the defaults"))
+            # An objective's file may name the backbone that it needs.
+            default = preset.pop(group, Given(_DEFAULT_CHOICES[group], "the defaults"))
+            given = written.get(group, default)
             if group == "corpus" and self._is_replaced_by_files(given, written):
                 given = Given("files", given.place)
             choices[group] = given.value
@@ -176,27 +187,25 @@ class Resolver:
         schemas += [schema_of(owner, classes[owner])] if owner in classes else []
         return any(leaf in key_types(schema) for schema in schemas)
 
-    def _add_evals(self, arm: Arm, written: Layer, preset: Layer, can_hide: bool) -> set[str]:
-        """Returns the `finetune.*` keys that reached an eval."""
-        used = set()
+    def _add_evals(self, arm: Arm, written: Layer, preset: Layer, objective: type) -> set[str]:
+        """Returns the keys that reached an eval under another name, such as `finetune.*`."""
+        used: set[str] = set()
         for name in dict.fromkeys([*self.evals, *(["heldout"] if _will_train(arm) else [])]):
             owner = f"evals.{name}"
-            layers = [
-                self._eval_preset(name, written),
-                section(preset, owner),
-                section(written, owner),
-            ]
+            layers = self._eval_layers(name, written, preset)
+            if (layers[0] | layers[2])["kind"].value == HEADS:
+                layers = self._pruning_layers(name, layers, written, preset, used)
             kind = (layers[0] | layers[2])["kind"]
             if ".py:" in str(kind.value):
                 kind = self._add_task(arm, name, kind, layers)
             elif not isinstance(kind.value, str) or kind.value not in KINDS.keys() - {CUSTOM}:
-                hint = suggestion(str(kind.value), KINDS.keys() - {CUSTOM})
+                hint = suggestion(str(kind.value), {*KINDS, HEADS} - {CUSTOM})
                 raise InputError(f"{kind.place}: there is no kind of eval '{kind.value}'.{hint}")
             schema: Any = KINDS[kind.value]
             if arm.is_control and schema.is_zero_shot:
                 continue
-            if kind.value in NEED_HIDE and not can_hide:
-                arm.notes.append(f"Has no {name}, since its model predicts no hidden tokens.")
+            if reason := _inapplicable(kind.value, layers, objective, arm):
+                arm.notes.append(f"Has no {name}, since {reason}.")
                 continue
             if issubclass(schema, Recipe):
                 general = section(written, "finetune")
@@ -209,6 +218,29 @@ class Resolver:
                 arm.settings |= values
                 arm.evals.append(name)
         return used
+
+    def _eval_layers(self, name: str, written: Layer, preset: Layer) -> list[Layer]:
+        """The eval's own file, the scale's keys for it, and the user's."""
+        owner = f"evals.{name}"
+        return [self._eval_preset(name, written), section(preset, owner), section(written, owner)]
+
+    def _pruning_layers(
+        self, name: str, own: list[Layer], written: Layer, preset: Layer, used: set[str]
+    ) -> list[Layer]:
+        """Those of the eval that `task` names, below its own."""
+        task = (own[0] | own[2]).get("task", Given("sst2", "the defaults"))
+        theirs = self._eval_layers(str(task.value), written, preset)
+        kind = str((theirs[0] | theirs[2])["kind"].value)
+        if ".py:" not in kind and not issubclass(KINDS.get(kind, object), Recipe):
+            raise InputError(f"{task.place}: evals.{name}.task must name a fine-tuned eval.")
+        used |= {f"evals.{task.value}.{key}" for key in theirs[2]}
+        used |= {f"evals.{name}.task", f"evals.{name}.kind"}
+        title = (theirs[0] | theirs[2]).get("title", task).value
+        ours = {"prune_heads": "true", "title": f"Heads on {title}", "skip": "false"}
+        theirs[2] |= {key: Given(value, "") for key, value in ours.items()}
+        theirs[2]["metrics"] = Given([BY_IMPORTANCE, AT_RANDOM], "")
+        own = [{k: v for k, v in layer.items() if k not in ("kind", "task")} for layer in own]
+        return [theirs[0], theirs[1] | own[1], theirs[2] | own[0] | own[2]]
 
     def _add_task(self, arm: Arm, name: str, kind: Given, layers: list[Layer]) -> Given:
         """The user's class reads the files, so our readers' keys do not apply."""
@@ -266,6 +298,21 @@ class Resolver:
             if beside.exists() or glob.glob(str(here), root_dir=self.folder, recursive=True):  # noqa: PTH207
                 return str(beside)
         return str(here) if value.startswith("~") else value
+
+
+def _inapplicable(kind: str, layers: list[Layer], objective: type, arm: Arm) -> str | None:
+    """Why the arm goes without an eval. `objective` is the class of its keys."""
+    if kind in NEED_HIDE and not getattr(objective, "can_hide", True):
+        return "its model predicts no hidden tokens"
+    if kind == "heldout" and not getattr(objective, "has_heldout_loss", True):
+        return "its loss is on counts of the training text"
+    if kind in ("reach", "mask_shift") and not getattr(objective, "is_language_model", True):
+        return "its vectors see no context"
+    is_pruning = layers[2].get("prune_heads") == Given("true", "")
+    backbone = schema_of("backbone", arm.classes["backbone"])
+    if is_pruning and not getattr(backbone, "has_attention", True):
+        return "its backbone has no attention heads"
+    return None
 
 
 def _will_train(arm: Arm) -> bool:

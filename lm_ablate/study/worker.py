@@ -7,7 +7,6 @@ import socket
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -207,7 +206,3 @@ def _write_output_to(log: Path) -> None:
             os.dup2(file.fileno(), descriptor)
     sys.stdout = sys.stderr = os.fdopen(2, "w", 1, "utf-8", "backslashreplace", closefd=False)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", force=True)
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).handlers.clear()
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", module="lightning")  # Advice on settings that we chose.

@@ -28,8 +28,8 @@ class CorpusDataModule(LightningDataModule):
     `batch` is the global batch. It is shared out over the trainer's processes and accumulation
     steps, and neither changes what a step reads. An epoch is one pass over the text. `tokenizer`
     is a model's own, or a SentencePiece file; without it one is trained. `segment` finds the
-    words of Chinese without spaces, and `phrases` are those that may be masked whole. The other
-    keyword arguments are those of `Layout`.
+    words of Chinese without spaces, and `phrases` are those that may be masked whole. `tokens`
+    trains on a sample of that size. The other keyword arguments are those of `Layout`.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class CorpusDataModule(LightningDataModule):
         tokenizer: Tokenizer | str | Path | None = None,
         segment: bool = False,
         phrases: Sequence[str] = (),
+        tokens: int | None = None,
         cache: str | Path = "runs/corpora",
         **layout: Any,
     ) -> None:
@@ -51,7 +52,7 @@ class CorpusDataModule(LightningDataModule):
         self.store = _store_of(corpus, vocab_size, tokenizer, Path(cache), segment, phrases)
         self.tokenizer = self.store.tokenizer
         self.vocab_size = self.tokenizer.vocab_size
-        self.lanes = Lanes(self.store.split("train"), self.layout, batch, seed)
+        self.lanes = Lanes(self.store.split("train").sample(tokens, seed), self.layout, batch, seed)
         self.workers = workers
 
     def train_dataloader(self) -> DataLoader[Any]:

@@ -1,5 +1,7 @@
 """Lanes: the text that each row of the global batch reads, as a pure function of the step."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -12,6 +14,7 @@ from lm_ablate.text.stream import Indices, Stream
 from lm_ablate.text.window import Window, lane_random
 
 _HELDOUT_LANES = 32
+_TOKENS_AT_ONCE = 1 << 20
 
 
 class Lanes:
@@ -61,6 +64,16 @@ class Lanes:
         window.seed, window.step, window.first_lane = self.seed, step, rows.start
         window.continues = step % self.steps_per_pass > 0
         return window
+
+    def text(self, steps: int, between: int) -> Iterator[Indices]:
+        """What so many steps read going forwards, lane by lane, and at most one pass of it."""
+        stream = self._locate(0, range(1))[0]
+        length = min(steps, self.steps_per_pass) * self.layout.stride
+        for lane in range(self._distinct):
+            for start in range(0, length, _TOKENS_AT_ONCE):
+                along = np.arange(start, min(start + _TOKENS_AT_ONCE, length))
+                yield stream.read(lane * self._lane_length + along)[0]
+            yield np.array([between])
 
     def documents(self, step: int, rows: range) -> Indices:
         """The document in which each row's window starts."""

@@ -3,7 +3,8 @@
 import hashlib
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -31,14 +32,44 @@ class Split:
     name: str
     store: "TokenStore"
     documents: NDArray[np.int64]
+    limit: int | None = None  # On its size, which cuts the last document short.
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        return self.store.offsets[self.documents + 1] - self.store.offsets[self.documents]
+        lengths = self.store.offsets[self.documents + 1] - self.store.offsets[self.documents]
+        if self.limit is None:
+            return lengths
+        return np.diff(np.minimum(np.cumsum(lengths), self.limit), prepend=0)
 
     @property
     def size(self) -> int:
         return int(self.lengths.sum())
+
+    def sample(self, tokens: int | None, seed: int) -> "Split":
+        """So many tokens, from random documents. A seed's larger samples hold its smaller ones."""
+        if tokens is None:
+            return self
+        if not 0 < tokens <= self.size:
+            raise InputError(
+                f"corpus.tokens is {tokens:,}, but the corpus has {self.size:,} to train on."
+            )
+        order = np.random.default_rng(seed).permutation(len(self.documents))
+        count = np.searchsorted(np.cumsum(self.lengths[order]), tokens) + 1
+        return replace(self, documents=self.documents[order[:count]], limit=tokens)
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        """Of each token. A sample's come from itself, so that it learns nothing of the rest."""
+        if self.name == "train" and self.limit is None:
+            return self.store.unigram_counts
+        counts = np.zeros_like(self.store.unigram_counts)
+        for start, length in zip(self.store.offsets[self.documents], self.lengths, strict=True):
+            np.add.at(counts, self.store.tokens[start : start + length], 1)
+        return counts
+
+    def unigram_log_probabilities(self) -> NDArray[np.float64]:
+        smoothed = self.counts + 1.0
+        return np.log(smoothed / smoothed.sum())
 
 
 class TokenStore:
@@ -77,8 +108,7 @@ class TokenStore:
         return Split(name, self, chosen[np.argsort(self._hashes[chosen], kind="stable")])
 
     def unigram_log_probabilities(self) -> NDArray[np.float64]:
-        smoothed = self.unigram_counts + 1.0
-        return np.log(smoothed / smoothed.sum())
+        return self.split("train").unigram_log_probabilities()
 
 
 def build_store(

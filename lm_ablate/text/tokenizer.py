@@ -15,6 +15,7 @@ from lm_ablate.storage import atomic_file, read_record, write_record
 FORMAT = 1
 RECORD_FILE = "tokenizer_record.json"
 WORD_MARK = "▁"
+UNKNOWN = "<unk>"
 _UNTRAINED = "The tokenizer has not been trained yet."
 
 
@@ -60,6 +61,9 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
+
+    def unknown_ids(self) -> list[int]:
+        return [number for number, piece in enumerate(self.pieces()) if piece in (UNKNOWN, "[UNK]")]
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -151,7 +155,11 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     record = read_record(folder / RECORD_FILE, FORMAT)
     if record["kind"] == "sentencepiece":
         return SentencePieceTokenizer.from_file(folder / SentencePieceTokenizer.MODEL_FILE)
-    from lm_ablate.text.hf_tokenizer import HuggingFaceTokenizer  # It imports this module.
+    # Both import this module.
+    from lm_ablate.text.hf_tokenizer import HuggingFaceTokenizer
+    from lm_ablate.text.word_tokenizer import WordTokenizer
 
+    if record["kind"] == "words":
+        return WordTokenizer(record["words"], record["lowercase"])
     definition = (folder / HuggingFaceTokenizer.MODEL_FILE).read_text(encoding="utf-8")
     return HuggingFaceTokenizer(definition, Specials(**record["specials"]))

@@ -1,4 +1,4 @@
-"""Training a SentencePiece model on a sample of a corpus."""
+"""Training a tokenizer on a sample of a corpus."""
 
 import io
 import unicodedata
@@ -10,7 +10,8 @@ import sentencepiece
 
 from lm_ablate.errors import InputError, require_choice
 from lm_ablate.text.sentences import MAX_SENTENCE_CHARS
-from lm_ablate.text.tokenizer import SentencePieceTokenizer
+from lm_ablate.text.tokenizer import SentencePieceTokenizer, Tokenizer
+from lm_ablate.text.word_tokenizer import WordTokenizer
 
 _RESERVED = 256 + 6  # A piece for each byte, the specials and `<unk>`.
 MIN_VOCAB_SIZE = 320
@@ -23,17 +24,20 @@ def train_tokenizer(
     algorithm: str = "unigram",
     lowercase: bool = True,
     sample_chars: int = 10_000_000,
-) -> SentencePieceTokenizer:
+) -> Tokenizer:
     """A small corpus may yield fewer pieces than `vocab_size`; size models from the result."""
     require_choice("tokenizer.algorithm", algorithm, ("unigram", "bpe", "word"))
     if vocab_size < MIN_VOCAB_SIZE:
         raise InputError(f"tokenizer.vocab_size is {vocab_size}; the least is {MIN_VOCAB_SIZE}.")
     if sample_chars < 1:
         raise InputError(f"tokenizer.sample_chars is {sample_chars}; the least is 1.")
-    characters = int((vocab_size - _RESERVED) * _CHARACTER_SHARE)
-    sample = _without_rare_characters(_sample(documents, sample_chars), characters, lowercase)
+    sample = sample_sentences(documents, sample_chars)
     if not any(character.isalnum() for sentence in sample for character in sentence):
         raise InputError("The corpus has no letters or digits to train a tokenizer on.")
+    if algorithm == "word":
+        return WordTokenizer.train(sample, vocab_size, lowercase)
+    characters = int((vocab_size - _RESERVED) * _CHARACTER_SHARE)
+    sample = _without_rare_characters(sample, characters, lowercase)
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(sample),
@@ -55,7 +59,7 @@ def train_tokenizer(
     return SentencePieceTokenizer(model.getvalue())
 
 
-def _sample(documents: Iterable[list[str]], chars: int) -> list[str]:
+def sample_sentences(documents: Iterable[list[str]], chars: int) -> list[str]:
     """The distinct sentences with the lowest hashes, which the order of files cannot change."""
     kept: set[tuple[int, str]] = set()
     size, ceiling = 0, 2**32

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_ablate.errors import InputError
-from lm_ablate.text.files import read_lines
 from lm_ablate.text.sentences import HAN
 
 Range = tuple[int, int]  # Of characters.
@@ -54,11 +53,6 @@ class PhraseList:
         self._lengths: dict[str, set[int]] = {}
         for atoms in self._phrases:
             self._lengths.setdefault(atoms[0], set()).add(len(atoms))
-
-    @classmethod
-    def read(cls, path: Path) -> "PhraseList":
-        """One phrase a line, in UTF-8 or with a byte-order mark."""
-        return cls(read_lines(path, "utf-8", None))
 
     def find(self, sentence: str) -> Iterator[Range]:
         matches = list(_ATOM.finditer(sentence))

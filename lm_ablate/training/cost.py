@@ -84,6 +84,7 @@ def _measure(model: Objective) -> Cost:
         problem, model.memory = model.problem_for(window, pose), LaneMemory()
         assert problem.weights is not None
         flops += share * needed_flops(model, model.fill_memory(problem.to(model.device)), problem)
+        flops += share * _PASSES * model.unseen_flops(problem)
         predicted += share * float(problem.weights.sum())
     return Cost(flops / window.tokens.numel(), predicted / window.tokens.numel())
 

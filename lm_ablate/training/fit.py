@@ -132,6 +132,7 @@ def _made_ready(
         torch.cuda.set_device(device)
     if isinstance(module, Objective):
         module.prepare_for(data.lanes)
+        module.start_training(data.lanes, module.optimization.steps or schedule.steps)
     module.to(device).train()
     compiles = runner.kernels == "compiled" or (runner.gpu and runner.kernels == "auto")
     batch, parts = _trial_batches(module, data, runner.ranks * schedule.accumulation, compiles)

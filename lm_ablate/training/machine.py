@@ -1,8 +1,10 @@
 """The process and the device that a run has."""
 
 import ctypes
+import logging
 import os
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -17,6 +19,10 @@ def configure_process(threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)  # Else Lightning's DDP picks a number of its own.
     torch.set_flush_denormal(True)  # Sharp softmaxes make them, and CPUs are slow on them.
     hoard_memory(True)
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).handlers.clear()
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="lightning")  # Advice on settings that we chose.
 
 
 def hoard_memory(hoards: bool) -> None:

@@ -159,4 +159,6 @@ def wait_until(condition, seconds=PATIENCE, every=0.01):
 
 def largest_gap(weights, others):
     assert weights.keys() == others.keys()
-    return max(float((weights[name] - others[name]).abs().max()) for name in weights)
+    return float(
+        torch.cat([(weights[name] - others[name]).flatten() for name in weights]).abs().max()
+    )

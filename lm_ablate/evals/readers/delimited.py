@@ -11,7 +11,7 @@ from lm_ablate.errors import InputError
 from lm_ablate.text.files import MAX_LINE_CHARS
 
 _DELIMITERS = "\t,;|"
-_LINES_ABOVE_HEADER = 50
+LINES_ABOVE_HEADER = 50
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _ANNOTATOR_COLUMN = re.compile(r"label\d")
 
@@ -37,7 +37,7 @@ class DelimitedFile:
     ) -> "DelimitedFile | None":
         """The header is the first line that has one of `anchors` among two or more cells."""
         csv.field_size_limit(MAX_LINE_CHARS)
-        for number, line in enumerate(islice(lines(), _LINES_ABOVE_HEADER), 1):
+        for number, line in enumerate(islice(lines(), LINES_ABOVE_HEADER), 1):
             for delimiter in _DELIMITERS:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 names = [column_name(cell) for cell in cells]

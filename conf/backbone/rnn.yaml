@@ -1,0 +1,3 @@
+# A plain recurrent network whose state carries from one window to the next.
+_target_: lm_ablate.RecurrentNetwork
+cell: rnn

@@ -1,0 +1,2 @@
+# One vector for each token, for skipgram and glove.
+_target_: lm_ablate.StaticVectors

@@ -1,0 +1,3 @@
+# Fine-tunes as the eval `task` does, and then prunes attention heads in order of importance.
+kind: heads
+task: sst2

@@ -1,0 +1,136 @@
+"""Recurrent networks: Elman's plain one, and the LSTM."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lm_ablate.backbones.base import Backbone, Memory, Problem, States, pick_states, take
+from lm_ablate.backbones.initialisation import PAPER_STD
+from lm_ablate.errors import InputError, require_choice
+from lm_ablate.kernels.choice import is_plain
+from lm_ablate.kernels.dropout import Dropout
+
+_STATE_VECTORS = {"rnn": 1, "lstm": 2}  # An LSTM has its cell beside its output.
+
+
+class RecurrentNetwork(Backbone):
+    """Reads tokens one after another, in the order of their ranks, and skips padding.
+
+    With `carry`, a window starts from the state that the one before it left. As in ELMo, every
+    layer above the first adds its input to its output.
+    """
+
+    is_sequential = True
+
+    def __init__(
+        self,
+        vocab_size: int,
+        width: int = 128,
+        layers: int = 2,
+        *,
+        cell: str = "lstm",
+        dropout: float = 0.0,
+        carry: bool = True,
+        init: str = "small",
+    ) -> None:
+        super().__init__()
+        require_choice("backbone.cell", cell, _STATE_VECTORS)
+        require_choice("backbone.init", init, ("small", "paper"))
+        if min(width, layers) < 1:
+            raise InputError("backbone.width and backbone.layers must be at least 1.")
+        self.init, self.mem_len = init, _STATE_VECTORS[cell] * carry
+        self.embedding = nn.Embedding(vocab_size, width)
+        nn.init.normal_(self.embedding.weight, std=PAPER_STD)
+        # The embedding is also the output layer's matrix, which makes it too faint as an input.
+        self.input_norm, self.output_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.layers = nn.ModuleList(RecurrentLayer(width, cell) for _ in range(layers))
+        self.dropout = Dropout(dropout)
+
+    def require_solvable(self, problem: Problem) -> None:
+        if problem.query:
+            reason = "has no query stream, so it cannot predict a token from its position"
+        elif problem.mask is not None or problem.documents is not None:
+            reason = "cannot hide a token that it has read, as this attention mask asks"
+        elif not problem.causal and (problem.ranks is None or _has_ties(problem.ranks)):
+            reason = "cannot let two tokens see each other"
+        else:
+            return
+        raise InputError(
+            f"A recurrent backbone reads one token after another, and {reason}. It serves "
+            "objective=ar in either direction, and objective=elmo."
+        )
+
+    def forward(self, problem: Problem, memory: Memory | None = None) -> States:
+        self.require_solvable(problem)
+        order = _reading_order(problem)
+        tokens = problem.tokens if order is None else problem.tokens.gather(1, order)
+        states = self.input_norm(self.embedding(tokens))
+        outputs, remembered = [], []
+        for depth, layer in enumerate(self.layers):
+            inputs, carried = self.dropout(states), memory[depth] if memory else None
+            # With overlapping windows, the next one starts where the first part ends.
+            reuse = problem.reuse or tokens.shape[1]
+            output, carried = layer(inputs[:, :reuse], carried)
+            if reuse < tokens.shape[1]:
+                output = torch.cat([output, layer(inputs[:, reuse:], carried)[0]], 1)
+            states = output + states if depth else output
+            outputs.append(states)
+            remembered.append(carried.detach())
+        outputs[-1] = self.dropout(self.output_norm(states))
+        if order is not None:
+            outputs = [take(each, order.argsort(1)) for each in outputs]
+        keeps = self.mem_len and problem.reuse
+        return pick_states(problem, outputs, remembered if keeps else None)
+
+
+class RecurrentLayer(nn.Module):
+    def __init__(self, width: int, cell: str) -> None:
+        super().__init__()
+        self.is_lstm = cell == "lstm"
+        network: Any = (nn.LSTM if self.is_lstm else nn.RNN)(width, width, batch_first=True)
+        self.network = network
+        with torch.no_grad():
+            network.bias_ih_l0.zero_()
+            network.bias_hh_l0.zero_()
+            if self.is_lstm:
+                network.bias_hh_l0[width : 2 * width] = 1  # The forget gate starts open.
+
+    def forward(self, inputs: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The outputs, and the state after the last token as (batch, 1 or 2, width)."""
+        if carried is None:
+            carried = inputs.new_zeros(len(inputs), 1 + self.is_lstm, inputs.shape[2])
+        start = [each[None].contiguous() for each in carried.to(inputs.dtype).unbind(1)]
+        if is_plain():
+            return self._step_by_step(inputs, start[0][0], start[-1][0])
+        output, end = self.network(inputs, tuple(start) if self.is_lstm else start[0])
+        return output, (torch.cat(end) if self.is_lstm else end).transpose(0, 1)
+
+    def _step_by_step(self, inputs: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        """The plain twin, whose matrix products a FLOP counter can see."""
+        network, outputs = self.network, []
+        for driven in F.linear(inputs, network.weight_ih_l0, network.bias_ih_l0).unbind(1):
+            summed = driven + F.linear(output, network.weight_hh_l0, network.bias_hh_l0)
+            if self.is_lstm:
+                write, forget, content, show = summed.chunk(4, 1)
+                cell = forget.sigmoid() * cell + write.sigmoid() * content.tanh()
+                output = show.sigmoid() * cell.tanh()
+            else:
+                output = summed.tanh()
+            outputs.append(output)
+        return torch.stack(outputs, 1), torch.stack([output, cell][: 1 + self.is_lstm], 1)
+
+
+def _has_ties(ranks: Tensor) -> bool:
+    return bool((ranks.sort(1).values.diff(dim=1) == 0).any())
+
+
+def _reading_order(problem: Problem) -> Tensor | None:
+    """(B, L) positions, with padding last. None for left to right."""
+    order = None if problem.causal or problem.ranks is None else problem.ranks.argsort(1)
+    if problem.padding is None:
+        return order
+    is_pad = problem.padding if order is None else problem.padding.gather(1, order)
+    pads_last = is_pad.byte().argsort(dim=1, stable=True)
+    return pads_last if order is None else order.gather(1, pads_last)

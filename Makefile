@@ -6,8 +6,9 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow lint
 
-demo: $(VENV)/.demo
-	$(BIN)/lm-ablate run demo
+# In a folder of its own, so that the committed results/demo stays as it is.
+demo: $(VENV)/.core
+	$(BIN)/lm-ablate run demo out=runs/demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2
@@ -23,8 +24,10 @@ lint: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+$(VENV)/.dev: EXTRAS := [dev]
+
 # torch goes in first, or another package would choose its newest build.
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.core $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q '$(TORCH)'
-	$(BIN)/python -m pip install -q -e '.[$*]'
+	$(BIN)/python -m pip install -q -e '.$(EXTRAS)'
 	touch $@

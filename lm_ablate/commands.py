@@ -18,8 +18,7 @@ def _split(words: list[str]) -> tuple[str | None, list[str]]:
     if len(studies) > 1:
         raise InputError(
             f"'{studies[1]}' is not of the form key=value. Put quotes around a value with spaces "
-            "or "
-            "a glob, as in 'corpus.path=text/*.txt'."
+            "or a glob, as in 'corpus.path=text/*.txt'."
         )
     return next(iter(studies), None), [word for word in words if word not in studies]
 
@@ -61,6 +60,26 @@ def run(options: argparse.Namespace) -> int:
     from lm_ablate.study.execute import run_study
 
     return run_study(study)
+
+
+def list_offers(options: argparse.Namespace) -> int:
+    from lm_ablate.study.catalogue import listing
+
+    print(listing(options.topic, options.config_dir))
+    return 0
+
+
+def copy(options: argparse.Namespace) -> int:
+    from lm_ablate.study.catalogue import copy_study
+
+    print(f"Wrote {copy_study(options.study, options.file)}")
+    return 0
+
+
+def version() -> str:
+    from lm_ablate.study.provenance import code_version
+
+    return " ".join(["lm-ablate", *code_version().values()]).strip()
 
 
 def tune(options: argparse.Namespace) -> int:

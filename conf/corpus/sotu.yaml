@@ -1,5 +1,5 @@
-# The State of the Union addresses, transcribed by the American Presidency Project (Gerhard
-# Peters and John T. Woolley). Needs the `demo` extra.
+# The State of the Union addresses. They were transcribed by the American Presidency Project (Gerhard
+# Peters and John T. Woolley).
 builtin: sotu
 heldout: 0.05
 document_chars: 10000

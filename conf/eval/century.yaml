@@ -1,4 +1,4 @@
-# The century of a passage from a State of the Union address. Needs the `demo` extra.
+# The century of a passage from a State of the Union address.
 kind: classification
 title: Century
 metrics: [accuracy]

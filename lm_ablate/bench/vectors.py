@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lm_ablate.backbones.static import StaticVectors
-from lm_ablate.errors import InputError
+from lm_ablate.errors import missing_extra
 from lm_ablate.evals.options import WordsimOptions
 from lm_ablate.evals.tasks import prepare_task
 from lm_ablate.evals.wordsim import score_wordsim
@@ -36,7 +36,7 @@ def bench_vectors(
     try:
         from gensim.models import Word2Vec
     except ImportError as error:
-        raise InputError('`bench vectors` needs gensim: pip install ".[bench]".') from error
+        raise missing_extra("`bench vectors`", "bench") from error
     configure_process(threads)
     corpus, options = Corpus(find_corpus_files(paths)), WordsimOptions(path=pairs)
     with tempfile.TemporaryDirectory() as scratch:

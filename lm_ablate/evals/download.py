@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lm_ablate.errors import InputError
+from lm_ablate.errors import InputError, missing_extra
 from lm_ablate.evals.options import LabelledData, TaskData
 from lm_ablate.evals.task_files import named_splits, reported_splits
 from lm_ablate.storage import atomic_file
@@ -17,9 +17,7 @@ def write_dataset(name: str, data: TaskData, folder: Path) -> None:
     try:
         import datasets
     except ImportError as error:
-        raise InputError(
-            f"{remedy}, or install lm-ablate[hf] to download {data.dataset}."
-        ) from error
+        raise missing_extra(f"{remedy}. Downloading {data.dataset}", "hf") from error
     datasets.disable_progress_bars()
     try:
         configs = [data.dataset_config]

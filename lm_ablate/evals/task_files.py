@@ -35,7 +35,7 @@ def fetch_task(name: str, data: TaskData, folder: Path) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     if data.builtin:
-        century.write_task(name, folder)
+        century.write_task(folder)
     else:
         download.write_dataset(name, data, folder)
 

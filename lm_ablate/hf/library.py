@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lm_ablate.errors import InputError
+from lm_ablate.errors import missing_extra
 
 
 @contextmanager
@@ -13,7 +13,7 @@ def quiet_transformers() -> Iterator[Any]:
     try:
         import transformers
     except ImportError as error:
-        raise InputError('Hugging Face models need the hf extra: pip install ".[hf]".') from error
+        raise missing_extra("A Hugging Face model", "hf") from error
     logging = transformers.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

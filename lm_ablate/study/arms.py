@@ -1,10 +1,10 @@
 """Which arms a study has, what each inherits, and what it is compared with."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
 
-from lm_ablate.errors import InputError, raise_problems, suggestion
+from lm_ablate.errors import InputError, suggestion
 from lm_ablate.study.study_file import Layer, StudyFile
 from lm_ablate.study.values import Given
 
@@ -18,14 +18,19 @@ class DraftArm:
     inherited: Layer = field(default_factory=dict)  # From other arms, not from `base`.
     baselines: list[str] = field(default_factory=list)
     levels: dict[str, str] = field(default_factory=dict)
+    is_whole: bool = True  # Else a problem has been noted, and some of its settings are unknown.
 
 
 def draft_arms(study: StudyFile, command_grid: Layer) -> list[DraftArm]:
-    """The file's grid, then its named arms. A grid on the command line multiplies them all."""
+    """The file's grid, then its named arms. A grid on the command line multiplies them all.
+
+    Problems that leave the other arms intact are added to the file's.
+    """
     drafts = {arm.name: arm for arm in _cross([DraftArm("")], study.grid)} if study.grid else {}
     if len(study.arms) > MAX_ARMS:
         raise InputError(f"A study may have {MAX_ARMS} arms, and this has {len(study.arms)}.")
-    problems = [
+    problems = study.problems
+    problems += [
         f"{arm.place}: the grid has an arm '{name}' already."
         for name, arm in study.arms.items()
         if name in drafts
@@ -41,24 +46,30 @@ def draft_arms(study: StudyFile, command_grid: Layer) -> list[DraftArm]:
                 )
         if name in (arm.versus or ()):
             problems.append(f"{arm.place}: arm '{name}' is compared with itself.")
-    raise_problems(problems)
     for name in study.arms:
-        for ancestor in _ancestors(name, study):
+        line = _lineage(name, study)
+        is_circle = line[-1] in line[:-1]
+        if line[1:] and line[-1] == name == min(line):  # Once for each circle.
+            problems.append(
+                f"{study.arms[name].place}: `from` goes in a circle: {' -> '.join(line)}."
+            )
+        is_written = all(study.arms[each].is_whole for each in line if each in study.arms)
+        drafts[name].is_whole = is_written and not is_circle and line[-1] in drafts
+        for ancestor in filter(drafts.__contains__, line[1:]):
             drafts[name].inherited = drafts[ancestor].own | drafts[name].inherited
     arms = list(drafts.values()) or [DraftArm("" if command_grid else "run")]
     return _cross(arms, command_grid) if command_grid else arms
 
 
-def _ancestors(name: str, study: StudyFile) -> list[str]:
-    """Nearest first."""
+def _lineage(name: str, study: StudyFile) -> list[str]:
+    """The arm, then its ancestors, up to the first that is met again."""
     line = {name: None}
     last = name
     while last in study.arms and (parent := study.arms[last].parent) is not None:
         if parent in line:
-            circle = " -> ".join([*line, parent])
-            raise InputError(f"{study.arms[name].place}: `from` goes in a circle: {circle}.")
+            return [*line, parent]
         line[last := parent] = None
-    return list(line)[1:]
+    return list(line)
 
 
 def _cross(arms: list[DraftArm], grid: Layer) -> list[DraftArm]:
@@ -84,8 +95,12 @@ def _cross(arms: list[DraftArm], grid: Layer) -> list[DraftArm]:
         levels = arm.levels | {key: str(value) for key, value in point.items()}
         is_named = bool(arm.name) and not arm.levels
         crossed.append(
-            DraftArm(
-                name(arm.name, point), own, arm.inherited, baselines, {} if is_named else levels
+            replace(
+                arm,
+                name=name(arm.name, point),
+                own=own,
+                baselines=baselines,
+                levels={} if is_named else levels,
             )
         )
     return crossed

@@ -93,9 +93,8 @@ def announce(plan: Plan, missing: list[Stage]) -> None:
     training = sum(stage.kind == "pretrain" for stage in missing)
     say(
         f"{study.name}: {len(study.arms)} arm(s), {study.seeds} seed(s), {len(plan.stages)} "
-        "stages. "
-        f"{len(plan.stages) - len(missing)} are done and {len(missing)} are to run, {training} of "
-        "them pre-training."
+        f"stages. {len(plan.stages) - len(missing)} are done and {len(missing)} are to run, "
+        f"{training} of them pre-training."
     )
 
 

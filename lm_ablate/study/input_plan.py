@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from lm_ablate.errors import InputError, raise_problems
+from lm_ablate.errors import InputError, noted_in, raise_problems
 from lm_ablate.evals.options import DATA_OPTIONS
 from lm_ablate.evals.task_files import task_files
 from lm_ablate.study.effects import reads_corpus
@@ -39,17 +39,15 @@ class InputPlan:
 
     def read_inputs(self) -> None:
         """Find and hash all input files, and report all that are missing at once."""
-        problems = []
+        problems: list[str] = []
         for arm in self.study.arms:
-            for read in (
-                self._imported,
-                self.store,
-                *(lambda a, n=n: self.task(a, n) for n in arm.evals),
-            ):
-                try:
-                    read(arm)
-                except InputError as error:
-                    problems.append(str(error))
+            with noted_in(problems):
+                self._imported(arm)
+            with noted_in(problems):
+                self.store(arm)
+            for name in arm.evals:
+                with noted_in(problems):
+                    self.task(arm, name)
         raise_problems(problems)
 
     def remember_fingerprints(self) -> None:
@@ -78,6 +76,11 @@ class InputPlan:
     def _remember(self, arm: Arm, key: str, source: Source) -> Source:
         self.sources[repr((key, arm.settings[key]))] = source
         return source
+
+    def _one_file(self, arm: Arm, key: str, role: str) -> Source:
+        if len(files := find_files([arm.settings[key]], key)) > 1:
+            raise InputError(f"{key}: '{arm.settings[key]}' must be one file.")
+        return self._remember(arm, key, self._hashed({role: files[0]}))
 
     def _imported(self, arm: Arm) -> dict[str, str]:
         """The `model` parent of a pretrained arm."""
@@ -156,9 +159,7 @@ class InputPlan:
             settings |= {"find_phrases": True} if finds_phrases else {}
             inputs = source.inputs
             if phrases:
-                listed = self._remember(
-                    arm, "targets.phrases", self._hashed({"list": Path(phrases)})
-                )
+                listed = self._one_file(arm, "targets.phrases", "list")
                 settings, inputs = settings | {"phrases": listed.identity}, inputs + listed.inputs
             return {
                 "store": self._add("store", "token store", settings, parents, inputs=inputs).path
@@ -179,14 +180,12 @@ class InputPlan:
 
     def _tokenizer(self, arm: Arm, corpus: Source, reading: dict[str, Any]) -> str:
         keys = arm.section("tokenizer")
-        if not (path := keys.pop("path")):
+        if not keys.pop("path"):
             settings = reading | {"training": keys}
             return self._add(
                 "tokenizer", "tokenizer", settings, corpus.parents, inputs=corpus.inputs
             ).path
-        if len(files := find_files([path], "tokenizer.path")) > 1:
-            raise InputError(f"tokenizer.path: '{path}' must be one SentencePiece model file.")
-        source = self._remember(arm, "tokenizer.path", self._hashed({"model": files[0]}))
+        source = self._one_file(arm, "tokenizer.path", "model")
         return self._add(
             "tokenizer", "tokenizer", {"model": source.identity}, {}, inputs=source.inputs
         ).path

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lm_ablate.errors import InputError, raise_problems, suggestion
+from lm_ablate.errors import InputError, noted_in, raise_problems, suggestion
 from lm_ablate.storage import digest
 from lm_ablate.study.arms import DraftArm, draft_arms
 from lm_ablate.study.effects import reads_corpus
 from lm_ablate.study.groups import ARM_GROUPS, Groups, shipped
 from lm_ablate.study.keys import deciding_settings
 from lm_ablate.study.model import Arm, Study, section
-from lm_ablate.study.overrides import PLACE, parse_overrides
+from lm_ablate.study.overrides import PLACE, is_path_key, parse_overrides
 from lm_ablate.study.published import read_published
 from lm_ablate.study.schema import LAUNCHER_SECTIONS, StudyKeys
 from lm_ablate.study.search import read_search
@@ -22,6 +22,7 @@ from lm_ablate.study.study_file import Layer, StudyFile, read_study_file
 from lm_ablate.study.theory import read_theory
 from lm_ablate.study.user_code import UserClass
 from lm_ablate.study.values import Given, key_types
+from lm_ablate.text.files import find_files
 
 # A command line that sets one of these may rightly leave some of the file's keys idle.
 _RESHAPING_KEYS = {*ARM_GROUPS, "pretrained", "train.tokens", "tokenizer.path", "corpus.path"}
@@ -51,8 +52,10 @@ def resolve_study(
     base = file.base | overrides
     resolver = Resolver(Groups(config_dir), [], file.folder)
     whole = resolver.fill("", StudyKeys, [section(base, "")])
-    launcher = _launcher(resolver, base)
-    problems = resolver.problems + [
+    problems, launcher = file.problems, {"launcher": "local"}
+    with noted_in(problems):
+        launcher = _launcher(resolver, base)
+    problems += resolver.problems + [
         f"evals: '{name}' may hold only letters, digits, `_` and `-`."
         for name in whole["evals"]
         if not re.fullmatch(r"[\w-]+", name)
@@ -60,7 +63,9 @@ def resolve_study(
     resolver.evals = list(dict.fromkeys(whole["evals"]))
     base = {key: given for key, given in base.items() if not _is_study_key(key)}
 
-    drafts = draft_arms(file, grid)
+    drafts = []
+    with noted_in(problems):
+        drafts = draft_arms(file, grid)
     command = [*([study] if study else []), *arguments]
     command += ["--config-dir", str(config_dir)] if config_dir else []
     resolved = Study(
@@ -74,14 +79,37 @@ def resolve_study(
         launcher,
     )
     problems += _add_arms(resolved, drafts, base, resolver)
-    raise_problems(problems)
     if any("heldout" in arm.evals for arm in resolved.arms) and "heldout" not in resolved.evals:
         resolved.evals = [*resolved.evals, "heldout"]
-    raise_problems(_twins(resolved, overrides) + _impossible(resolved, needs_text))
-    resolved.published = read_published(file.published, resolved, list(file.arms))
-    resolved.theory = read_theory(file.theory, resolved)
-    resolved.search = read_search(file.tune, resolved)
+    # A misspelt key can leave two arms alike, or the study without its corpus.
+    is_as_meant = not problems
+    problems += _twins(resolved, overrides) if is_as_meant else []
+    problems += _impossible(resolved, needs_text and is_as_meant)
+    if resolved.arms and len(resolved.arms) == len(drafts):
+        with noted_in(problems):
+            resolved.published = read_published(file.published, resolved, list(file.arms))
+        with noted_in(problems):
+            resolved.theory = read_theory(file.theory, resolved)
+        with noted_in(problems):
+            resolved.search = read_search(file.tune, resolved)
+    # Alone, a missing file is found by the plan, so that `--cfg` works without the data.
+    raise_problems(problems and problems + _missing_files(resolved))
     return resolved
+
+
+def _missing_files(study: Study) -> list[str]:
+    paths = {
+        (key, path): None
+        for arm in study.arms
+        for key, value in arm.settings.items()
+        if is_path_key(key) and key != "pretrained" and value
+        for path in (value if isinstance(value, list) else [value])
+    }
+    problems: list[str] = []
+    for key, path in paths:
+        with noted_in(problems):
+            find_files([path], key)
+    return problems
 
 
 def _is_study_key(key: str) -> bool:
@@ -117,7 +145,7 @@ def _launcher(resolver: Resolver, base: Layer) -> dict[str, Any]:
 
 def _add_arms(study: Study, drafts: list[DraftArm], base: Layer, resolver: Resolver) -> list[str]:
     problems: list[str] = []
-    idle: dict[str, str] = dict.fromkeys(base, "every arm sets its own")
+    idle: dict[str, str] = dict.fromkeys(base if drafts else (), "every arm sets its own")
     for draft in drafts:
         written = draft.inherited | draft.own
         problems += [
@@ -129,12 +157,15 @@ def _add_arms(study: Study, drafts: list[DraftArm], base: Layer, resolver: Resol
         try:
             resolved = resolver.resolve(draft.name, base | written)
         except InputError as error:
-            problems.append(str(error))
+            problems += [*resolver.problems, str(error)]
             idle = {}
             continue
         problems += resolved.problems
         arm = replace(resolved.arm, baselines=draft.baselines, levels=draft.levels)
         study.arms.append(arm)
+        if not (draft.is_whole and resolved.is_whole):  # What would have an effect is unknown.
+            idle = {}
+            continue
         for key, reason in resolved.unused.items():
             if key.startswith(("evals.", "finetune.")) or key not in written:
                 continue

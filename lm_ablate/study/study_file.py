@@ -1,12 +1,13 @@
 """Reading a study file, keeping each value's text and line."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lm_ablate.errors import InputError, raise_problems, suggestion
+from lm_ablate.errors import InputError, noted_in, suggestion
 from lm_ablate.storage import require_format
 from lm_ablate.study.values import Given
 from lm_ablate.text.files import read_lines
@@ -17,6 +18,13 @@ MAX_DEPTH = 16
 MAX_VALUES = 200_000  # Aliases can make a short file expand without bound.
 _BLOCKS = ("format", "base", "arms", "grid", "published", "theory", "tune")
 _SETTINGS = ("seeds", "evals", "eval_at", "hold", "launcher", "name", "out")
+# Text copied from a web page has no-break spaces, which YAML would take for part of a word.
+_SPACES_THAT_MATTER = re.compile(r"(?:^|(?<=[:,-]))[ \u00a0]+", re.MULTILINE)
+_STUMBLING_BLOCKS = {
+    "\t": "Indent with spaces, not tabs.",
+    "：": "Write ':' and a space in place of '：'.",
+    "```": "Remove the ``` lines.",
+}
 
 Layer = dict[str, Given]  # By dotted key.
 
@@ -27,6 +35,7 @@ class WrittenArm:
     layer: Layer
     parent: str | None = None
     versus: list[str] | None = None
+    is_whole: bool = True
 
 
 @dataclass
@@ -39,13 +48,14 @@ class StudyFile:
     published: Given | None = None  # Their values are mappings of `Given`s.
     theory: Given | None = None
     tune: Given | None = None
+    problems: list[str] = field(default_factory=list)  # To be raised with those of its settings.
 
 
 def read_study_file(path: Path) -> StudyFile:
-    top = mapping(_Reader(path).read(), "A study file")
     study = StudyFile(path.stem, path.parent)
+    problems = study.problems
+    top = mapping(_Reader(path, problems).read(), "A study file")
     study.published, study.theory, study.tune = map(top.get, ("published", "theory", "tune"))
-    problems = []
     for key, given in top.items():
         if key in _SETTINGS or key.startswith(("evals.", "launcher.")):
             study.base |= flatten({key: given})
@@ -65,8 +75,9 @@ def read_study_file(path: Path) -> StudyFile:
     study.base |= base
     study.grid = flatten(mapping(top.get("grid"), "grid"))
     for name, given in mapping(top.get("arms"), "arms").items():
-        study.arms[name] = _read_arm(name, given)
-    raise_problems(problems)
+        study.arms[name] = WrittenArm(given.place, {}, is_whole=False)
+        with noted_in(problems):
+            study.arms[name] = _read_arm(name, given)
     return study
 
 
@@ -103,23 +114,31 @@ def _read_arm(name: str, given: Given) -> WrittenArm:
     return arm
 
 
+def _likely_cause(text: str, line: int) -> str:
+    near = "".join(text.split("\n")[max(line - 2, 0) : line])
+    return "".join(f" {advice}" for mark, advice in _STUMBLING_BLOCKS.items() if mark in near)
+
+
 class _Reader:
     """Walks YAML's nodes, since its loader would turn an arm named `no` into False, read `1e-4`
     as text, and let a second arm of the same name replace the first."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, problems: list[str]) -> None:
+        self._path, self._problems = path, problems
         self._values = 0
 
     def read(self) -> Given:
         if self._path.stat().st_size > MAX_BYTES:
             raise InputError(f"{self._path} is over {MAX_BYTES:,} bytes, too large for a study.")
         text = "".join(read_lines(self._path, "utf-8", None))
+        text = _SPACES_THAT_MATTER.sub(lambda match: " " * len(match[0]), text)
         try:
             root = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise InputError(f"{self._path}, line {line}: not YAML: {error.problem}.") from error
+            raise InputError(
+                f"{self._path}, line {line}: not YAML: {error.problem}.{_likely_cause(text, line)}"
+            ) from error
         except (yaml.YAMLError, RecursionError) as error:
             raise InputError(f"{self._path} is not YAML, or is nested too deeply.") from error
         if root is None:
@@ -151,7 +170,7 @@ class _Reader:
             if key.tag.endswith(":merge"):
                 merged |= mapping(given, "`<<`")
             elif key.value in entries:
-                raise InputError(f"{given.place}: '{key.value}' appears twice.")
+                self._problems.append(f"{given.place}: '{key.value}' appears twice.")
             else:
                 entries[key.value] = given
         return merged | entries

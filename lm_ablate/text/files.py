@@ -26,6 +26,8 @@ _MARKS = {  # UTF-32's come first, since one of them starts with UTF-16's.
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _CONTROL_BYTE = re.compile(b"[\x00-\x08\x0e-\x1a]")
+# Windows and Office hide theirs by an attribute, which a copy loses.
+_HIDDEN = re.compile(r"\..*|~\$.*|desktop\.ini|thumbs\.db", re.IGNORECASE | re.DOTALL)
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -48,7 +50,7 @@ def _matches(path: Path) -> list[Path]:
         return [path]
     root = next(parent for parent in path.parents if parent.exists())
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return [root / name for name in sorted(names)]
+    return [root / name for name in sorted(names) if not _HIDDEN.fullmatch(Path(name).name)]
 
 
 def _files_below(path: Path) -> Iterator[Path]:
@@ -57,7 +59,7 @@ def _files_below(path: Path) -> Iterator[Path]:
         return
     for folder, folders, names in os.walk(path, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        yield from (Path(folder, name) for name in sorted(names) if not _HIDDEN.fullmatch(name))
 
 
 def content_suffix(path: Path) -> str:
@@ -105,6 +107,18 @@ def _encoding_of(start: bytes, default: str) -> str:
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), default)
 
 
+def _is_utf8_beyond_ascii(path: Path) -> bool:
+    decoder, is_ascii = codecs.getincrementaldecoder("utf-8")(), True
+    try:
+        with open_bytes(path) as file:
+            while block := file.read(_BLOCK):
+                is_ascii &= decoder.decode(block).isascii()
+        decoder.decode(b"", final=True)
+    except UnicodeError:
+        return False
+    return not is_ascii
+
+
 class _Raw(io.RawIOBase):
     """A text reader asks at each line whether its file is closed, which gzip answers in Python."""
 
@@ -129,6 +143,8 @@ def read_lines(
     encoding = _encoding_of(first_bytes(path, 4), encoding)
     number = 1
     try:
+        if not codecs.lookup(encoding).name.startswith("utf") and _is_utf8_beyond_ascii(path):
+            encoding = "utf-8"  # A folder may mix them, and cp1252 would garble it in silence.
         # Escaping bad bytes lets the error name their line; a strict decoder fails by the block.
         with open_bytes(path) as source:
             file = io.TextIOWrapper(

@@ -70,7 +70,7 @@ def _detect_format(path: Path, encoding: str) -> str:
     first = start[0] if start else ""
     if first.startswith("<doc "):
         return "wikiextractor"
-    if re.match(r'\{\s*"[^"]*"\s*:', first):
+    if re.match(r'\[?\s*\{\s*"[^"]*"\s*:', "".join(start[:3]).lstrip()):
         return "jsonl"
     if _WIKITEXT_TITLE.match(first):
         return "wikitext"
@@ -153,21 +153,44 @@ def _row_paragraphs(text: str) -> Paragraphs:
 
 
 def _jsonl_texts(path: Path, field: str, encoding: str) -> Iterator[str]:
-    for number, line in enumerate(read_lines(path, encoding, "corpus"), start=1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        if len(line) >= MAX_LINE_CHARS:
-            raise InputError(f"{place} is longer than {MAX_LINE_CHARS:,} characters.")
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{place}: expected one JSON object per line ({error}).") from error
-        if not isinstance(row, dict):
-            raise InputError(f"{place}: expected one JSON object per line.")
-        if field not in row:
+    for place, row in _json_values(path, encoding):
+        if isinstance(row, str):
+            yield row
+        elif not isinstance(row, dict):
+            raise InputError(f"{place}: expected a JSON object or a text.")
+        elif field not in row:
             raise InputError(f"{place}: no '{field}'; set corpus.field.{suggestion(field, row)}")
-        yield _as_text(row[field], field, place)
+        else:
+            yield _as_text(row[field], field, place)
+
+
+def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, object]]:
+    """One to a line, or else one list or indented object, which has to be read whole."""
+    lines = enumerate(read_lines(path, encoding, "corpus"), start=1)
+    for count, (number, line) in enumerate(each for each in lines if each[1].strip()):
+        is_whole_file = count == 0 and (line.lstrip().startswith("[") or line.strip() == "{")
+        parts, size = [line], len(line)
+        while is_whole_file and size < MAX_LINE_CHARS and (more := next(lines, None)):
+            parts.append(more[1])
+            size += len(more[1])
+        place = f"{path}, line {number}"
+        if size >= MAX_LINE_CHARS:
+            raise InputError(
+                f"{place}: one JSON value is longer than {MAX_LINE_CHARS:,} characters. Write "
+                "one document to a line."
+            )
+        try:
+            value = json.loads("".join(parts))
+        except (ValueError, RecursionError) as error:
+            place = f"{path}, line {number + (getattr(error, 'lineno', 1) - 1) * is_whole_file}"
+            cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
+            raise InputError(
+                f"{place}: expected one JSON object per line, or one list of them ({cause})."
+            ) from error
+        if is_whole_file and isinstance(value, list):
+            yield from ((f"{path}, item {n}", item) for n, item in enumerate(value, start=1))
+        else:
+            yield place, value
 
 
 def _parquet_texts(path: Path, field: str) -> Iterator[str]:

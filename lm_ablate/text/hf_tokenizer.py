@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_ablate.errors import InputError
+from lm_ablate.errors import InputError, missing_extra
 from lm_ablate.storage import write_record, write_text
 from lm_ablate.text.tokenizer import (
     FORMAT,
@@ -97,9 +97,7 @@ def parse_definition(definition: str) -> Any:
     try:
         import tokenizers
     except ImportError as error:
-        raise InputError(
-            'An imported tokenizer needs the hf extra: pip install ".[hf]".'
-        ) from error
+        raise missing_extra("An imported tokenizer", "hf") from error
     return tokenizers.Tokenizer.from_str(definition)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_ablate.errors import InputError
+from lm_ablate.errors import InputError, missing_extra
 from lm_ablate.text.sentences import HAN
 
 Range = tuple[int, int]  # Of characters.
@@ -71,9 +71,7 @@ def chinese_words(sentence: str) -> Iterator[Range]:
     try:
         import rjieba
     except ImportError as error:
-        raise InputError(
-            'Finding words in Chinese without spaces needs the zh extra: pip install ".[zh]".'
-        ) from error
+        raise missing_extra("Finding words in Chinese without spaces", "zh") from error
     for run in _HAN_RUN.finditer(sentence):
         for _, start, stop in rjieba.tokenize(run[0]):
             yield run.start() + start, run.start() + stop

@@ -91,7 +91,12 @@ def load(path: str | Path, classes: Sequence[type] = ()) -> Objective:
     with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
         model: Objective = build("objective", build("backbone"))
         model.task_head = build("task_head") if "task_head" in record else None
-    model.load_state_dict(torch.load(folder / WEIGHTS_FILE, weights_only=True))
+    try:
+        model.load_state_dict(torch.load(folder / WEIGHTS_FILE, weights_only=True))
+    except Exception as error:  # Damage can surface as nearly any type.
+        raise InputError(
+            f"{folder / WEIGHTS_FILE} is damaged, is another model's, or holds more than tensors."
+        ) from error
     model.attach(load_tokenizer(folder), Layout(**record["layout"]))
     return model.eval()
 

@@ -1,6 +1,9 @@
 """What a study file and a command line mean."""
 
+import random
+
 import pytest
+import yaml
 
 from lm_ablate import InputError
 from lm_ablate.study.groups import shipped
@@ -97,6 +100,12 @@ def test_config_dir_adds_choices_and_refuses_to_shadow_ours(here):
         ("arms:\n  a: {}\n  a: {objective: ar}", [], "line 15: 'a' appears twice"),
         ("arms: {a: {seeds: 3}}", [], "set for a whole study"),
         ("arms: {a: [", [], "not YAML"),
+        (
+            "arms:\n\ta: {}",
+            [],
+            "line 14: not YAML: found character '\\t' that cannot start any token. Indent",
+        ),
+        ("seeds：3\nhold: flops", [], "in place of '：'"),
         ("format: 99", [], "format 99"),
     ],
 )
@@ -113,8 +122,79 @@ def test_all_problems_come_at_once(here):
         )
 
 
+def test_problems_of_every_kind_come_at_once_and_none_is_made_up(here):
+    study = """
+    sedes: 3
+    evals: [clooze, pets]
+    launcher: slrum
+    arms:
+      a: {from: b, backbone.mem_len: 8}
+      b: {from: a}
+      c: {from: z, objective.k: 3}
+      d: {objective: pml, objective.k: 3, train.rtae: 1}
+      d: {}
+      e: [mlm]
+    theory: {f: {cloze.loss: 1}}
+    """
+    with pytest.raises(InputError) as error:
+        resolve_study(here.study(study), ["corpus.path=nowhere", "train.tokens=2"])
+    expected = ["'d' appears twice", "mean 'seeds'", "'e' must be a mapping", "mean 'slurm'"]
+    expected += ["no arm 'z'", "circle: a -> b -> a", "mean 'cloze'", "mean 'plm'"]
+    expected += ["mean 'train.rate'", "less than one batch", "no arm 'f'", "'nowhere' does not"]
+    assert [text for text in expected if text not in str(error.value)] == []
+    assert str(error.value).startswith(f"{len(expected)} problems")
+
+
+def test_no_break_spaces_from_a_web_page_are_spaces(here):
+    here.write("pasted.yaml", "base:\n  corpus.path: a b\n  seeds: 2\n".replace(" ", "\u00a0"))
+    study = resolve_study("pasted.yaml")
+    assert (study.seeds, study.arms[0].settings["corpus.path"]) == (2, ["a\u00a0b"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("base: " + "{a: " * 20 + "1" + "}" * 20, "may nest 16 levels"),
+        ("base: " + "[" * 100_000, "nested too deeply"),
+        ("#" * 2_000_001, "too large"),
+        (
+            "a0: &a0 {x: 1}\n"
+            + "".join(
+                f"a{n + 1}: &a{n + 1} {{{', '.join(f'k{k}: *a{n}' for k in range(9))}}}\n"
+                for n in range(9)
+            ),
+            "200,000 values",
+        ),
+        ("grid: {" + ", ".join(f"k{n}: [1, 2, 3]" for n in range(30)) + "}", "may have 2000 arms"),
+    ],
+    ids=["nesting", "brackets", "size", "aliases", "grid"],
+)
+def test_a_study_beyond_the_limits_is_refused(here, text, message):
+    here.write("large.yaml", text)
+    with pytest.raises(InputError, match=message):
+        resolve_study("large.yaml")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_spelling_of_a_study_gives_the_same_arms(here, seed):
+    rng = random.Random(seed)
+    names = rng.sample(["no", "1", "null", "on", "1e3", "~", "中文", "a: b", "0x1"], 2)
+    arms = {names[0]: {}, names[1]: {"from": names[0], "train.rate": rng.choice(["1e-4", ".0001"])}}
+    tokens = rng.choice(["2M", "2m", "2e6", "2_000_000", "2000k", 2000000, 2e6])
+    train = rng.choice([{"train": {"tokens": tokens}}, {"train.tokens": tokens}])
+    study = {"base": train | {"corpus.path": "text.jsonl"}, "arms": arms}
+    style = {"default_flow_style": rng.random() < 0.5, "allow_unicode": rng.random() < 0.5}
+    text = yaml.dump(study, sort_keys=False, **style).replace(
+        "\n", rng.choice(["\n", "\r\n", "\r"])
+    )
+    (here.folder / "s.yaml").write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
+    first, second = resolve_study("s.yaml").arms
+    assert [first.name, second.name, *second.baselines] == [*names, names[0]]
+    assert (second.settings["train.tokens"], second.settings["train.rate"]) == (2_000_000, 1e-4)
+
+
 @pytest.mark.parametrize("scale", [file.stem for file in shipped("conf").glob("scale/*.yaml")])
-@pytest.mark.parametrize("name", ["xlnet", "factorial", "rates"])
+@pytest.mark.parametrize("name", ["xlnet", "factorial", "rates", "history", "chinese"])
 def test_shipped_studies_can_be_built_at_every_scale(here, name, scale):
     from lm_ablate.study.preflight import check_arms
 

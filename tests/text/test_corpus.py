@@ -39,6 +39,9 @@ FILES = {
     "a.txt": PLAIN,
     "a.jsonl": JSONL,
     "rows": JSONL,
+    "list.json": json.dumps([{"text": text} for text in TEXTS], indent=1),
+    "list": json.dumps([{"text": text} for text in TEXTS], indent=1),
+    "texts.json": json.dumps(TEXTS),
     "books.txt": "".join(map(BOOK.format, TEXTS)),
     "wiki_00": "".join(
         f'<doc id="1" title="T">\n{first}\n\n{" ".join(rest)}\n</doc>\n'
@@ -79,6 +82,15 @@ def test_other_encodings_work_through_the_key_that_the_error_suggests(tmp_path, 
     with pytest.raises(InputError, match=rf"a\.txt(, line 2| looks).*corpus\.encoding.*{encoding}"):
         read(path)
     assert read(path, encoding=encoding, documents="blank_line") == DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1252", "Zoë’s café."), ("gb18030", "我喜欢北京。")]
+)
+def test_utf8_files_beside_those_of_another_encoding_are_not_garbled(tmp_path, encoding, text):
+    write(tmp_path / "new.txt", " " * 100_000 + text)
+    write(tmp_path / "old.txt", text.encode(encoding))
+    assert read(tmp_path, encoding=encoding) == [[text], [text]]
 
 
 def test_a_stray_zero_byte_does_not_make_a_text_binary(tmp_path):
@@ -130,6 +142,8 @@ def test_folders_and_globs_with_awkward_names(tmp_path, caplog):
     write(folder / "deeper" / "b (1).txt", TEXTS[1])
     write(folder / "empty.txt", "")
     write(folder / ".DS_Store", "Hidden.")
+    write(folder / "desktop.ini", "[ViewState]".encode("utf-16"))
+    write(folder / "~$draft.txt", "A lock.")
     write(folder / ".git" / "config.txt", "Hidden.")
     write(folder / "photo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)))
     assert read(folder) == DOCUMENTS
@@ -153,6 +167,8 @@ def test_folders_and_globs_with_awkward_names(tmp_path, caplog):
         ("a.csv", "text\nhello\n", {}, "not a corpus format"),
         ("a.jsonl", JSONL + '{"text": "cut', {}, r"a\.jsonl, line 3: expected one JSON"),
         ("a.jsonl", JSONL + '{"Text": "x"}', {}, r"line 3: no 'text'.*Did you mean 'Text'"),
+        ("a.json", '[\n{"text": "a"},\n{"text": }]', {}, "line 3: expected one JSON"),
+        ("a.json", '[{"text": "a"}, 3]', {}, "item 2: expected a JSON object"),
         ("a.jsonl", '{"text": 3}', {}, "line 1: 'text' holds int"),
         ("a.jsonl", "[" * 100_000, {}, "line 1: expected one JSON"),
         ("a.txt.gz", gzip.compress(PLAIN.encode())[:-20], {}, r"a\.txt\.gz"),

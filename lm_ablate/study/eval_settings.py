@@ -1,0 +1,143 @@
+"""One arm's evals, each with its options: its own file's, the scale's, then the user's."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from lm_ablate.errors import InputError, noted_in, suggestion
+from lm_ablate.evals.options import (
+    AT_RANDOM,
+    BY_IMPORTANCE,
+    CUSTOM,
+    CUSTOM_KEYS,
+    HEADS,
+    KINDS,
+    NEED_HIDE,
+    Recipe,
+)
+from lm_ablate.study.model import Arm, schema_of, section
+from lm_ablate.study.study_file import Layer
+from lm_ablate.study.values import Given, key_types
+
+if TYPE_CHECKING:
+    from lm_ablate.study.settings import Resolver
+
+_PRUNES = Given("true", "")
+
+
+@dataclass
+class _Layers:
+    shipped: Layer
+    scale: Layer
+    written: Layer
+
+    @property
+    def own(self) -> Layer:
+        return self.shipped | self.written
+
+
+@dataclass
+class EvalResolver:
+    resolver: "Resolver"
+    arm: Arm
+    written: Layer
+    preset: Layer
+    _used: set[str] = field(default_factory=set)
+
+    def add_evals(self, objective: type) -> set[str]:
+        """`objective` is the class of its keys. Returns the written keys that reached an eval
+        under another name, such as `finetune.*`."""
+        will_train = self.arm.trains and not self.arm.is_control
+        for name in dict.fromkeys([*self.resolver.evals, *["heldout"] * will_train]):
+            with noted_in(self.resolver.problems):
+                self._add(name, objective)
+        return self._used
+
+    def _add(self, name: str, objective: type) -> None:
+        arm, owner, layers = self.arm, f"evals.{name}", self._layers(name)
+        if layers.own["kind"].value == HEADS:
+            layers = self._on_its_task(name, layers)
+        kind = layers.own["kind"]
+        if ".py:" in str(kind.value):
+            kind = self._add_task(name, kind, layers)
+        elif not isinstance(kind.value, str) or kind.value not in KINDS.keys() - {CUSTOM}:
+            hint = suggestion(str(kind.value), {*KINDS, HEADS} - {CUSTOM})
+            raise InputError(f"{kind.place}: there is no kind of eval '{kind.value}'.{hint}")
+        schema: Any = KINDS[kind.value]
+        if arm.is_control and schema.is_zero_shot:
+            return
+        if reason := self._inapplicable(kind.value, layers, objective):
+            arm.notes.append(f"Has no {name}, since {reason}.")
+            return
+        ordered = [layers.shipped, layers.scale, layers.written]
+        if issubclass(schema, Recipe):
+            general = section(self.written, "finetune")
+            self._used |= {f"finetune.{key}" for key in general if key in key_types(schema)}
+            # A scale's `steps` would mute the user's `epochs`.
+            unmuted = {"steps": Given(None, "")} if "epochs" in general | layers.written else {}
+            scales = [section(self.preset, "finetune"), layers.scale]
+            ordered = [layers.shipped, *scales, unmuted, general, layers.written]
+        values = self.resolver.fill(owner, schema, ordered)
+        if not values[f"{owner}.skip"]:
+            arm.settings |= values
+            arm.evals.append(name)
+
+    def _layers(self, name: str) -> _Layers:
+        owner, known = f"evals.{name}", self.resolver.groups.options("eval")
+        shipped: Layer = {}
+        if name in known:
+            shipped = section(self.resolver.preset("eval", Given(name, "evals")), "eval")
+        elif f"{owner}.kind" not in self.written:
+            raise InputError(
+                f"evals: there is no eval '{name}'.{suggestion(name, known)} "
+                f"For a task of your own, set {owner}.kind and {owner}.path."
+            )
+        return _Layers(shipped, section(self.preset, owner), section(self.written, owner))
+
+    def _on_its_task(self, name: str, heads: _Layers) -> _Layers:
+        """The layers of the eval that `task` names, below those of `heads` itself."""
+        task = heads.own.get("task", Given("sst2", "the defaults"))
+        theirs = self._layers(str(task.value))
+        kind = str(theirs.own["kind"].value)
+        if ".py:" not in kind and not issubclass(KINDS.get(kind, object), Recipe):
+            raise InputError(f"{task.place}: evals.{name}.task must name a fine-tuned eval.")
+        self._used |= {f"evals.{task.value}.{key}" for key in theirs.written}
+        self._used |= {f"evals.{name}.task", f"evals.{name}.kind"}
+        pruning = {
+            "prune_heads": _PRUNES,
+            "title": Given(f"Heads on {theirs.own.get('title', task).value}", ""),
+            "metrics": Given([BY_IMPORTANCE, AT_RANDOM], ""),
+            "skip": Given("false", ""),
+        }
+        own = {key: given for key, given in heads.own.items() if key not in ("kind", "task")}
+        return _Layers(theirs.shipped, theirs.scale | heads.scale, theirs.written | pruning | own)
+
+    def _add_task(self, name: str, kind: Given, layers: _Layers) -> Given:
+        """The user's class reads the files, so our readers' keys do not apply."""
+        from lm_ablate.evals.custom import Task
+
+        folder = self.resolver.groups.user_folder if "kind" not in layers.written else None
+        self.arm.tasks[name] = user = self.resolver.user_class(kind, folder)
+        if not issubclass(task := user.load(), Task) or not task.metrics:
+            raise InputError(f"{kind.place}: {user.name} must be a lm_ablate.Task with `metrics`.")
+        for key, given in layers.own.items():
+            if key not in CUSTOM_KEYS:
+                hint = suggestion(key, CUSTOM_KEYS)
+                raise InputError(f"{given.place}: {user.name} takes no evals.{name}.{key}.{hint}")
+        layers.shipped = {"metrics": Given(list(task.metrics), "")} | layers.shipped
+        source = Given(f"{user.name} {user.digest}", "")
+        layers.written |= {"kind": Given(CUSTOM, kind.place), "source": source}
+        return layers.written["kind"]
+
+    def _inapplicable(self, kind: str, layers: _Layers, objective: type) -> str | None:
+        """Why the arm goes without the eval."""
+        if kind in NEED_HIDE and not getattr(objective, "can_hide", True):
+            return "its model predicts no hidden tokens"
+        if kind == "heldout" and not getattr(objective, "has_heldout_loss", True):
+            return "its loss is on counts of the training text"
+        if kind in ("reach", "mask_shift") and not getattr(objective, "is_language_model", True):
+            return "its vectors see no context"
+        backbone = schema_of("backbone", self.arm.classes["backbone"])
+        has_heads = getattr(backbone, "has_attention", True)
+        if layers.written.get("prune_heads") is _PRUNES and not has_heads:
+            return "its backbone has no attention heads"
+        return None

@@ -19,7 +19,6 @@ from lm_ablate.text.store import TokenStore, build_store
 from lm_ablate.text.tokenizer import WORD_MARK, UntrainedTokenizer
 
 DROPOUT, K, RATE = 0.1, 6, 1e-4
-OBJECTIVES = ("plm", "mlm", "ar")
 _SPECIALS, _SENTENCE, _SENTENCES = 5, 24, 100
 
 

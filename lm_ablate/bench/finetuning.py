@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import fields
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 from lm_ablate.bench.turns import Turns, require, time_in_turns
 from lm_ablate.evals.examples import TaskFolder
 from lm_ablate.evals.finetune import FineTuning
-from lm_ablate.evals.options import ClassificationData, ClassificationOptions
+from lm_ablate.evals.options import ClassificationOptions
 from lm_ablate.evals.tasks import prepare_task
 from lm_ablate.hf.importing import from_transformers
 from lm_ablate.hf.library import quiet_transformers
@@ -25,12 +24,9 @@ _BATCH, _RATE, _LENGTH = 32, 2e-4, 128
 def bench_finetuning(path: str, threads: int) -> dict[str, Any]:
     model = from_transformers(MODEL)
     options = ClassificationOptions(kind="classification", path=path, length=_LENGTH, batch=_BATCH)
-    data = ClassificationData(
-        **{f.name: getattr(options, f.name) for f in fields(ClassificationData)}
-    )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        prepare_task("sst2", "classification", data, folder)
+        prepare_task("sst2", "classification", options, folder)
         rivals = {
             "ours": partial(_train_ours, model, options, folder),
             "peer": partial(_train_peer, folder),

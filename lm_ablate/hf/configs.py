@@ -4,14 +4,18 @@ from dataclasses import asdict
 from typing import Any
 
 from lm_ablate.errors import InputError, raise_problems
-from lm_ablate.hf.families import native_objective
 from lm_ablate.text.layout import Layout
 
 # An exported config says under this key how the model was trained, which transformers does not.
 ORIGIN_KEY = "lm_ablate"
 _XLNET_LENGTH = 512
 
-_OBJECTIVES = {"mlm": "MaskedLM", "ar": "AutoregressiveLM", "plm": "PermutationLM"}
+_OBJECTIVES = {
+    "bert": "MaskedLM",
+    "distilbert": "MaskedLM",
+    "gpt2": "AutoregressiveLM",
+    "xlnet": "PermutationLM",
+}
 _THEIR_ACTIVATIONS = {"gelu": "gelu_new", "gelu_exact": "gelu", "relu": "relu"}
 _OUR_ACTIVATIONS = {theirs: ours for ours, theirs in _THEIR_ACTIVATIONS.items()} | {
     "gelu_pytorch_tanh": "gelu",
@@ -69,14 +73,18 @@ def require_values(config: Any, values: dict[str, Any]) -> None:
 
 def our_record(config: Any, architecture: str) -> dict[str, Any]:
     """The objective, backbone and layout as `model.json` holds them."""
-    objective = native_objective(config.model_type)
+    if (objective := _OBJECTIVES.get(config.model_type)) is None:
+        raise InputError(
+            f"pretrained: the model's type is '{config.model_type}', and only these can be "
+            f"imported: {', '.join(_OBJECTIVES)}."
+        )
     require_values(config, _FIXED[config.model_type] | _ALWAYS_FIXED)
     switches = {
-        "head_transform": objective == "mlm",
+        "head_transform": objective == "MaskedLM",
         "next_sentence": architecture == "BertForPreTraining",
     }
     return {
-        "objective": {"class": _OBJECTIVES[objective], "settings": switches},
+        "objective": {"class": objective, "settings": switches},
         "backbone": _our_backbone(config),
         "layout": asdict(_our_layout(config)),
     }

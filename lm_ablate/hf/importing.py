@@ -25,16 +25,6 @@ log = logging.getLogger(__name__)
 _NEVER_PREDICTED = -1e4  # A logit that leaves no probability, and that fp16 can hold.
 
 
-def describe(name_or_folder: str | Path) -> dict[str, Any]:
-    """From the config alone, the objective, backbone and layout that importing would give.
-
-    The vocabulary may yet grow by the specials that the tokenizer lacks.
-    """
-    with quiet_transformers() as transformers:
-        config = _read_config(transformers, str(name_or_folder))
-    return our_record(config, _architecture(config))
-
-
 def from_transformers(model: Any, tokenizer: Any = None) -> Objective:
     """A transformers model, or its name or folder, as the objective that it was trained under.
 

@@ -75,5 +75,9 @@ class WordVectors(Objective):
                 f"Fewer than two tokens occur objective.min_count ({self.min_count}) times."
             )
 
+    def compile_steps(self, is_wanted: bool = True) -> bool:
+        """A step is a few lookups, and skip-gram's change their shapes."""
+        return False
+
     def rate_scales(self) -> dict[nn.Parameter, float]:
         return dict.fromkeys(self.parameters(), self.rate_factor)

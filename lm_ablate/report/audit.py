@@ -10,6 +10,7 @@ from lm_ablate.report import wording
 from lm_ablate.report.contrasts import Contrast, arm_contrasts
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.study.results import StudyResults
+from lm_ablate.training.progress import duration
 
 COMPUTE_TOLERANCE = 0.10
 GROUPS = ("objective", "backbone", "corpus", "scale")
@@ -164,7 +165,7 @@ def costs_table(results: StudyResults, audits: Sequence[Audit]) -> Table | None:
         against = [a for a in audits if a.contrast.subject == arm.name and a.baseline_costs]
         cells = [Cell(arm.name, tuple(f"vs {audit.contrast.against}" for audit in against))]
         for name, value in costs.items():
-            shown = wording.duration(value) if name == "time" else wording.quantity(value)
+            shown = duration(value) if name == "time" else wording.quantity(value)
             changes = tuple(_relative(audit.baseline_costs[name], value) for audit in against)
             cells.append(Cell(shown, changes))
         rows.append(cells)

@@ -8,10 +8,10 @@ from lm_ablate.report.content import Report, build_report
 from lm_ablate.report.curves import draw_curves
 from lm_ablate.report.drawing import Drawing
 from lm_ablate.report.forest import draw_forest
+from lm_ablate.report.head_curves import draw_pruning
 from lm_ablate.report.latex import render_latex
 from lm_ablate.report.markdown import render_markdown
 from lm_ablate.report.page import render_page
-from lm_ablate.report.pruning import draw_pruning
 from lm_ablate.report.terminal import WIDTH, render_terminal
 from lm_ablate.report.trends import draw_trends
 from lm_ablate.storage import atomic_file, write_record

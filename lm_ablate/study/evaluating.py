@@ -13,8 +13,8 @@ from lm_ablate.evals.options import (
     KINDS,
     BlimpOptions,
     ClozeOptions,
+    EvalOptions,
     HeldoutOptions,
-    PerturbationOptions,
     PlantedOptions,
     WordsimOptions,
 )
@@ -26,7 +26,7 @@ from lm_ablate.storage import write_record
 from lm_ablate.study.job import Job
 from lm_ablate.study.pretraining import snapshot_folder
 from lm_ablate.study.search import as_cost
-from lm_ablate.text.store import TokenStore
+from lm_ablate.text.store import Split
 from lm_ablate.training import progress
 from lm_ablate.training.fit import Schedule, fit
 from lm_ablate.training.journal import Diverged
@@ -43,15 +43,8 @@ def evaluate(job: Job) -> None:
     options = KINDS[values["kind"]](**values)
     if options.is_zero_shot:
         model.to(job.runner().device)
-    if isinstance(options, HeldoutOptions):
-        outcome = score_heldout(model, options, TokenStore(job.parent("store")).split(split))
-    elif isinstance(options, ClozeOptions):
-        outcome = score_cloze(model, options, TokenStore(job.parent("store")).split(split))
-    elif isinstance(options, PlantedOptions):
-        outcome = score_planted(model, options, TokenStore(job.parent("store")).split(split))
-    elif isinstance(options, PerturbationOptions):
-        score = score_reach if options.kind == "reach" else score_mask_shift
-        outcome = score(model, TokenStore(job.parent("store")).split(split))
+    if store := job.store():
+        outcome = _score_on_the_corpus(model, options, store.split(split))
     elif isinstance(options, BlimpOptions):
         from lm_ablate.evals.blimp import score_blimp
 
@@ -66,6 +59,16 @@ def evaluate(job: Job) -> None:
     if "loss" in outcome.values and not all(np.isfinite(v).all() for v in outcome.values.values()):
         raise Diverged("the model's loss is NaN or infinite")
     outcome.save(job.folder)
+
+
+def _score_on_the_corpus(model: Objective, options: EvalOptions, text: Split) -> Outcome:
+    if isinstance(options, HeldoutOptions):
+        return score_heldout(model, options, text)
+    if isinstance(options, ClozeOptions):
+        return score_cloze(model, options, text)
+    if isinstance(options, PlantedOptions):
+        return score_planted(model, options, text)
+    return (score_reach if options.kind == "reach" else score_mask_shift)(model, text)
 
 
 def _finetune(model: Objective, options: Any, job: Job) -> Outcome:

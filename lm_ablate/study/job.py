@@ -5,8 +5,10 @@ from pathlib import Path
 
 from lm_ablate.evals.custom import Task
 from lm_ablate.objectives.base import Objective
+from lm_ablate.study.blueprint import build_model
 from lm_ablate.study.stage import Stage
 from lm_ablate.text.store import TokenStore
+from lm_ablate.text.tokenizer import load_tokenizer
 from lm_ablate.training.fit import Runner
 from lm_ablate.training.model_files import load
 
@@ -28,8 +30,10 @@ class Job:
     def store(self) -> TokenStore | None:
         return TokenStore(self.parent("store")) if "store" in self.stage.parents else None
 
-    def imported(self) -> Objective | None:
-        return load(self.parent("imported")) if "imported" in self.stage.parents else None
+    def new_model(self) -> Objective:
+        imported = load(self.parent("imported")) if "imported" in self.stage.parents else None
+        tokenizer = imported.tokenizer if imported else load_tokenizer(self.parent("store"))
+        return build_model(self.stage.settings, self.stage.classes, tokenizer, imported)
 
     def task(self) -> Task | None:
         """The user's own, if the eval is one."""

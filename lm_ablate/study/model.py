@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lm_ablate.evals.options import KINDS, EvalOptions, Recipe
+from lm_ablate.evals.options import KINDS, Recipe
 from lm_ablate.study.results import Prediction, Published
 from lm_ablate.study.schema import CLASS_KEYS, CONTROL
 from lm_ablate.study.user_code import UserClass
@@ -44,10 +44,6 @@ class Arm:
     @property
     def trains(self) -> bool:
         return bool(self.settings.get("train.tokens"))
-
-    def eval_options(self, name: str) -> EvalOptions:
-        options = self.section(f"evals.{name}")
-        return KINDS[options["kind"]](**options)
 
     def is_finetuned_on(self, name: str) -> bool:
         return issubclass(KINDS[self.settings[f"evals.{name}.kind"]], Recipe)

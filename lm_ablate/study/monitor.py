@@ -11,15 +11,9 @@ from typing import Any, Self
 from rich.cells import set_cell_size
 
 from lm_ablate.study.stage import COMPUTE, Stage, StageFolder
-from lm_ablate.training.progress import read_progress, read_speed
+from lm_ablate.training.progress import duration, read_progress, read_speed
 
 _SECONDS_BETWEEN_LOG_LINES = 60
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def _speed(folder: Path) -> str:

@@ -8,7 +8,7 @@ from lm_ablate.evals.options import DATA_OPTIONS
 from lm_ablate.evals.task_files import fetch_task
 from lm_ablate.evals.tasks import prepare_task
 from lm_ablate.storage import write_record
-from lm_ablate.study.blueprint import build_model, check_model
+from lm_ablate.study.blueprint import check_model
 from lm_ablate.study.inspecting import judge_leaks
 from lm_ablate.study.job import Job
 from lm_ablate.study.stage import FORMAT, OVERLAP_FILE
@@ -83,9 +83,8 @@ def measure_overlap(job: Job) -> None:
 def check_arm(job: Job) -> None:
     """Try an arm against its real tokenizer and text, before any arm trains."""
     settings = job.stage.settings
-    store, imported = job.store(), job.imported()
-    tokenizer = imported.tokenizer if imported else TokenStore(job.parent("store")).tokenizer
-    model = build_model(settings, job.stage.classes, tokenizer, imported)
+    store = job.store()
+    model = job.new_model()
     trains = "data.overlap" in settings
     check_model(model, settings["train.batch"], settings["evals"])
     if store and trains:

@@ -10,7 +10,7 @@ from lm_ablate.evals.heldout import summed_loss
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.learner import Optimization
 from lm_ablate.storage import write_record
-from lm_ablate.study.blueprint import build_model, count_steps
+from lm_ablate.study.blueprint import count_steps
 from lm_ablate.study.job import Job
 from lm_ablate.study.model import section
 from lm_ablate.text.datamodule import CorpusDataModule
@@ -27,10 +27,8 @@ def snapshot_folder(run: Path, share: float | None) -> Path:
 
 def pretrain(job: Job) -> None:
     settings = job.stage.settings
-    store, imported = job.store(), job.imported()
     torch.manual_seed(settings.get("seed", 0))
-    tokenizer = imported.tokenizer if imported else TokenStore(job.parent("store")).tokenizer
-    model = build_model(settings, job.stage.classes, tokenizer, imported)
+    store, model = job.store(), job.new_model()
     record = {"parameters": count_parameters(model), "steps": 0} | asdict(History([], 0.0, 0.0))
     if store and (steps := count_steps(model, settings, job.stage.classes)):
         record |= _train(model, store, steps, job)

@@ -31,8 +31,8 @@ class Slots:
             if self._wants_gpus(stage) and stage.devices > gpus:
                 raise InputError(
                     f"'{stage.label}' asks for {stage.devices} GPU(s), and this machine has "
-                    f"{gpus}. "
-                    "Lower trainer.devices, or set trainer.accelerator=cpu or launcher=slurm."
+                    f"{gpus}. Lower trainer.devices, or set trainer.accelerator=cpu or "
+                    "launcher=slurm."
                 )
 
     def claim(self, stage: Stage) -> Claim | None:

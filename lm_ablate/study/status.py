@@ -4,10 +4,9 @@ from collections import Counter
 from pathlib import Path
 
 from lm_ablate.study.manifest import Manifest, last_job_folder
-from lm_ablate.study.monitor import duration
 from lm_ablate.study.stage import COMPUTE, StageFolder, State
 from lm_ablate.study.states import States
-from lm_ablate.training.progress import read_progress
+from lm_ablate.training.progress import duration, read_progress
 
 _STATES: tuple[State, ...] = ("done", "running", "queued", "failed", "waiting")
 _MOST_LISTED = 50

@@ -128,4 +128,5 @@ def _schema(user: UserClass) -> type:
     switches = tuple(key for key, argument in SHARED_SWITCHES.items() if argument in parameters)
     can_hide = sum("hide" in vars(ancestor) for ancestor in user.load().__mro__) > 1
     traits = {"switches": switches, "can_hide": can_hide, "allows_negative": True}
+    traits |= {k: getattr(user.load(), k, True) for k in ("is_language_model", "has_heldout_loss")}
     return make_dataclass("UserKeys", keys, namespace=traits)

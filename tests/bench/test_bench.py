@@ -15,7 +15,7 @@ from lm_ablate.hf.weights import LM_HEADS, backbone_links, to_ours
 SHAPE = Shape(3, 16, 2, length=24, batch=2, vocabulary=64, memory=12, rounds=2, steps=1)
 
 
-@pytest.mark.parametrize("objective", cases.OBJECTIVES)
+@pytest.mark.parametrize("objective", ["plm", "mlm", "ar"])
 def test_both_sides_compute_the_same_loss(tmp_path, objective):
     write_random_text(SHAPE, tmp_path, 1000)
     case = Case(SHAPE, objective, tmp_path)

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import asdict
 
 import pytest
 import torch
@@ -10,8 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from lm_ablate import AutoregressiveLM, CorpusDataModule, InputError, MaskedLM, PermutationLM
 from lm_ablate.evals.heads import SpanInput
-from lm_ablate.hf.families import native_objective
-from lm_ablate.hf.importing import describe, from_transformers
+from lm_ablate.hf.importing import from_transformers
 from lm_ablate.training import model_files
 from tests.hf.models import assert_close, save_checkpoint, their_model, their_tokenizer
 from tests.objectives.rows import OBJECTIVES
@@ -36,15 +34,13 @@ def test_language_models_keep_their_logits_and_probabilities(name, tmp_path):
     size = theirs.config.vocab_size
     assert_close(logits[..., :size], expected)
     assert_close(logits.log_softmax(-1)[..., :size], expected.log_softmax(-1))
-    assert type(ours) is OBJECTIVES[native_objective(theirs.config.model_type)]
+    assert (
+        type(ours)
+        is OBJECTIVES[{"gpt2": "ar", "xlnet": "plm"}.get(theirs.config.model_type, "mlm")]
+    )
     assert ours.head.is_trained and ours.task_head is None and ours.backbone.init == "paper"
     assert (ours.next_sentence is not None) == (name == "BertForPreTraining")
     assert ours.backbone.longest_input() == (None if "XLNet" in name else 64)
-
-    record = describe(tmp_path / "theirs")
-    assert record["objective"]["settings"].items() <= ours.settings.items()
-    assert record["backbone"]["settings"] == ours.backbone.settings | {"vocab_size": size}
-    assert record["layout"] == asdict(ours.layout)
     assert (ours.cls_first, ours.layout.segments) == ("Bert" in name, 1 if "GPT2" in name else 2)
 
 
@@ -171,7 +167,7 @@ def test_bad_folders_are_named(tmp_path):
         from_transformers(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "roberta"}')
     with pytest.raises(InputError, match="type is 'roberta'"):
-        describe(tmp_path)
+        from_transformers(tmp_path)
 
     save_checkpoint("BertForMaskedLM", tmp_path)
     stored = load_file(tmp_path / "model.safetensors")

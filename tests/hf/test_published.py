@@ -13,7 +13,7 @@ from torchmetrics.functional.text import squad
 from lm_ablate.evals.finetune import FineTuning
 from lm_ablate.evals.options import DATA_OPTIONS, ClassificationOptions, SpanOptions
 from lm_ablate.evals.tasks import prepare_task
-from lm_ablate.hf.importing import describe, from_transformers
+from lm_ablate.hf.importing import from_transformers
 from lm_ablate.training import model_files
 from tests.support import real_data
 
@@ -48,7 +48,6 @@ def test_logits(name, auto):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     assert ours.tokenizer.encode(TEXT) == tokenizer.encode(TEXT, add_special_tokens=False)
     assert ours.head.is_trained
-    assert describe(name)["backbone"]["settings"]["layers"] == len(ours.backbone.layers)
     given = tokenizer(TEXT, "A second segment.", return_tensors="pt")
     expected = theirs(**given).logits
     logits = ours.logits(ours.encode(given.input_ids, given.get("token_type_ids")))

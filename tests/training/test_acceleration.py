@@ -5,7 +5,15 @@ import logging
 import pytest
 import torch
 
-from lm_ablate import CorpusDataModule, Optimization
+from lm_ablate import (
+    CorpusDataModule,
+    ELMo,
+    GloVe,
+    Optimization,
+    RecurrentNetwork,
+    SkipGram,
+    StaticVectors,
+)
 from lm_ablate.backbones import attention
 from lm_ablate.kernels import choice, native
 from lm_ablate.objectives import heads
@@ -46,6 +54,29 @@ def test_every_path_follows_the_plain_ones_curve(store, tmp_path, caplog, pairin
     halved = train(store, tmp_path, pairing, gpu=gpu, precision="bf16")
     assert fast == pytest.approx(plain, abs=1e-4)
     assert halved == pytest.approx(plain, rel=0.02) and halved != fast
+    assert not our_warnings(caplog)
+
+
+@pytest.mark.parametrize("gpu", DEVICES)
+@pytest.mark.parametrize(
+    ("objective", "backbone"),
+    [(SkipGram, StaticVectors), (GloVe, StaticVectors), (ELMo, RecurrentNetwork)],
+)
+def test_so_do_the_models_without_attention(store, tmp_path, caplog, objective, backbone, gpu):
+    def curve(**runner):
+        torch.manual_seed(0)
+        model = objective(
+            backbone(store.tokenizer.vocab_size, 16), optimization=Optimization(steps=4)
+        )
+        data = CorpusDataModule(store, batch=4, length=32, direction=model.layout.direction)
+        return [
+            point["train"]
+            for point in fit(model, data, Schedule(4), Runner(tmp_path, **runner)).curve
+        ]
+
+    plain = curve(kernels="plain")
+    assert curve(gpu=gpu) == pytest.approx(plain, abs=1e-4)
+    assert curve(gpu=gpu, precision="bf16") == pytest.approx(plain, rel=0.02)
     assert not our_warnings(caplog)
 
 

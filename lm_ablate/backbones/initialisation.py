@@ -32,10 +32,16 @@ def initialise_normal(module: nn.Module, truncated: bool = False) -> None:
         for name, parameter in part.named_parameters(recurse=False):
             if name == "bias":
                 nn.init.zeros_(parameter)
-            elif truncated:
-                nn.init.trunc_normal_(parameter, std=PAPER_STD, a=-2 * PAPER_STD, b=2 * PAPER_STD)
             else:
                 nn.init.normal_(parameter, std=PAPER_STD)
+                if truncated and not parameter.is_meta:
+                    _redraw_outliers(parameter.data)
+
+
+def _redraw_outliers(weights: Tensor) -> None:
+    """torch's `trunc_normal_` gives a seed other weights in 2.11 than in 2.13."""
+    while (is_far := weights.abs() > 2 * PAPER_STD).any():
+        weights[is_far] = torch.empty_like(weights).normal_(std=PAPER_STD)[is_far]
 
 
 @torch.no_grad()

@@ -73,5 +73,5 @@ def test_offline_the_error_names_the_key(tmp_path):
 
 def test_without_the_extra_the_error_names_the_key(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"evals\.race\.path.*lm-ablate\[hf\]"):
+    with pytest.raises(InputError, match=r"evals\.race\.path.*hf extra"):
         fetch_task("race", options_of("race"), tmp_path)

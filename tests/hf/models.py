@@ -48,7 +48,7 @@ def their_tokenizer(family):
         return transformers.XLNetTokenizer(scored)
     names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat", *".,<>[]。"]
     names += [prefix + letter for prefix in ("", "##") for letter in "abcdefghijklmnopqrstuvwxyz"]
-    return transformers.BertTokenizer({name: i for i, name in enumerate(names)})
+    return transformers.BertTokenizer({name: i for i, name in enumerate(names)}, do_lower_case=True)
 
 
 def save_checkpoint(name, folder, **settings):

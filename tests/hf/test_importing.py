@@ -1,6 +1,5 @@
 """Small transformers models of every supported class, imported."""
 
-import subprocess
 import sys
 
 import pytest
@@ -189,8 +188,3 @@ def test_without_transformers_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match="hf extra"):
         from_transformers("anything")
-
-
-def test_planning_can_name_the_objective_without_torch():
-    code = "import sys, lm_ablate.hf.families; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -96,8 +97,12 @@ def test_a_terminal_gets_one_live_line_that_is_wiped(here):
     def on_a_terminal():
         sys.stderr = os.fdopen(writer, "w")
 
-    here.run("run", here.study("evals: []"), before=on_a_terminal)
-    shown = os.read(reader, 1 << 16).decode()
+    command, shown = here.start("run", here.study("evals: []"), before=on_a_terminal), ""
+    os.close(writer)
+    with suppress(OSError):  # Linux says so when the last writer has gone.
+        while more := os.read(reader, 4096):
+            shown += more.decode()
+    assert command.wait().status == 0
     lines = [line.rpartition("\r\x1b[K")[2] for line in shown.split("\r\n")]
     assert "running: " in shown and not any("running: " in line for line in lines)
     assert any("done: token store" in line for line in lines)

@@ -1,12 +1,18 @@
-"""The manual's `sh` blocks are run, and it names every key. Blocks marked `bash` need a cluster."""
+"""The manual's `sh` blocks are run, and it names every key.
 
+Blocks marked `bash` need a cluster, a download or real data, so their commands are only resolved.
+"""
+
+import json
 import re
 import shlex
 import shutil
 import sys
 
+from lm_ablate.arguments import parse_arguments
 from lm_ablate.evals.options import KINDS
 from lm_ablate.study import schema
+from lm_ablate.study.resolve import resolve_study
 from lm_ablate.study.values import key_types
 from tests.support import NOUNS, REPOSITORY
 
@@ -14,20 +20,75 @@ BRIEF = ["seeds=1", "train.tokens=1024", "evals.heldout.tokens=512"]
 PAGES = {file.name: file.read_text("utf-8") for file in (REPOSITORY / "docs").glob("*.md")}
 
 
+PAGES["README.md"] = (REPOSITORY / "README.md").read_text("utf-8")
+TINY = ["scale=smoke", "tokenizer.vocab_size=330"]
+
+
 def blocks(page, language):
     return re.findall(rf"^ *```{language}\n(.*?)^ *```", PAGES[page], re.DOTALL | re.MULTILINE)
 
 
-def follow(page, here):
+def follow(page, here, settings=(), model=None):
     """Save the blocks that start with a file's name, and run the commands."""
-    (here.folder / "my_text").mkdir()
-    shutil.move("text.jsonl", "my_text")
+    (here.folder / "my_text").mkdir(exist_ok=True)
+    shutil.copy("text.jsonl", "my_text")
     for text in blocks(page, "yaml") + blocks(page, "python"):
         if text.startswith("# "):
             here.write(text.splitlines()[0].removeprefix("# "), text)
-    for line in "".join(blocks(page, "sh")).splitlines():
-        _, *words = shlex.split(line, comments=True)
-        here.run(*words, *BRIEF * (words[0] in ("run", "tune")))
+    for words in commands(blocks(page, "sh")):
+        if any("/KEY" in word for word in words):
+            run = str(here.stage(model))
+            words = [word.replace("runs/pretrain/KEY", run) for word in words]
+        here.run(*words, *[*BRIEF, *settings] * (words[0] in ("run", "tune")))
+
+
+def commands(texts):
+    lines = "".join(texts).replace("\\\n", " ").splitlines()
+    split = (shlex.split(line, comments=True) for line in lines)
+    return [words[1:] for words in split if words and words[0].endswith("lm-ablate")]
+
+
+def test_the_readme(here):
+    follow("README.md", here, TINY)
+    assert "no memory" in here.report("table.md", "memory")
+    assert (here.folder / "xlnet.yaml").exists()
+
+
+def test_own_text_and_labels(here):
+    for split in ("train", "dev"):
+        here.write(f"reviews/{split}.tsv", (here.folder / f"pets/{split}.tsv").read_text())
+    rows = [
+        {"context": f"The {noun} is old.", "question": "What?", "answer": noun} for noun in NOUNS
+    ]
+    here.write("manuals.json", json.dumps(rows))
+    follow("tasks.md", here, TINY)
+    assert {name for _, _, name, _ in here.scores("mine")} == {"reviews", "manuals", "heldout"}
+    follow("text.md", here, TINY)
+    assert ("run", 0, "cloze", "loss") in here.scores("adhoc")
+
+
+def test_the_lineage(here):
+    here.write("my_text/names.txt", "The sailor sees Old Tom.")
+    follow("lineage.md", here, TINY, model="skip-gram, seed 0")
+    assert len({arm for arm, *_ in here.scores("history")}) == 8  # Two arms have no such evals.
+    assert (here.folder / "vectors.txt").exists() and "Slopes" in here.report("table.md", "scaling")
+
+
+def test_showing_and_generating(here):
+    here.run("run", here.study("evals: []"))
+    follow("inspecting.md", here, model="run, seed 0")
+    assert (here.folder / "masks.svg").exists()
+
+
+def test_every_other_command_resolves_and_each_report_has_its_own(here):
+    given = [words for page in PAGES for words in commands(blocks(page, "(?:ba)?sh"))]
+    for record in REPOSITORY.glob("results/*/study.json"):
+        assert json.loads(record.read_bytes())["command"] in given, record
+    for words in (words for page in PAGES for words in commands(blocks(page, "bash"))):
+        options = parse_arguments(words := [word for word in words if "$" not in word])
+        if words[0] == "run" and not options.words[0].endswith(".yaml"):
+            name = [word for word in options.words[:1] if "=" not in word]
+            assert resolve_study(*name or [None], options.words[len(name) :]).arms
 
 
 def test_the_first_study(here):
@@ -83,8 +144,8 @@ def test_every_key_is_in_the_manual():
 
 
 def test_links_between_pages_lead_somewhere():
-    readme = (REPOSITORY / "README.md").read_text("utf-8")
-    for folder, text in [(REPOSITORY, readme), *((REPOSITORY / "docs", t) for t in PAGES.values())]:
+    for page, text in PAGES.items():
+        folder = REPOSITORY if page == "README.md" else REPOSITORY / "docs"
         prose = re.sub("```.*?```", "", text, flags=re.DOTALL)
         for file, heading in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", prose):
             assert (folder / file).exists(), file

@@ -107,7 +107,7 @@ def mean_costs(results: StudyResults, arm: str) -> dict[str, float]:
             run.predicted_tokens,
             run.passes,
             run.flops,
-            run.provenance.seconds,
+            run.provenance.seconds if run.input_tokens else 0,  # Saving weights is no training.
         )
         for run in results.pretrainings
         if run.arm == arm

@@ -88,6 +88,12 @@ def test_unequal_compute_is_flagged(costs, warnings):
     assert audit(BASE, **costs).warnings == warnings
 
 
+def test_an_untrained_baseline_took_no_time():
+    runs = [pretraining("old", 0, input_tokens=0), pretraining("new", 0)]
+    table = build_report(study([arm("old"), arm("new", "old")], pretrainings=runs)).tables["costs"]
+    assert runs[0].provenance.seconds > 0 and table.rows[1][-1].lines[1] == "from 0"
+
+
 def test_costs_are_means_over_seeds_beside_the_baselines():
     slow = replace(pretraining("new", 1).provenance, seconds=900)
     runs = [pretraining("old", 0), pretraining("new", 0)]

@@ -22,10 +22,13 @@ _EXAMPLES = {
         "xlnet corpus.path=text/ 'evals=[cloze,sst2]' evals.sst2.path=SST-2/",
         "objective=mlm,ar,plm backbone=vanilla,xl corpus.path=text/ seeds=3",
         "xlnet scale=base launcher=slurm --dry-run",
+        "xlnet corpus.path=text/ --only BERT --only 'DAE + XL'",
     ],
     "tune": ["rates corpus.path=text/ evals.sst2.path=SST-2/"],
     "status": ["xlnet"],
     "report": ["xlnet out=elsewhere/"],
+    "pack": ["xlnet mine.pack"],
+    "merge": ["mine.pack yours.pack", "other-out/ out=here/"],
     "cancel": ["xlnet"],
     "clean": ["--yes"],
     "list": ["objectives", "keys"],
@@ -101,6 +104,9 @@ def _add_study_commands(add: Adder) -> None:
     run.add_argument(
         "-m", "--multirun", action="store_true", help="accepted; a comma list is always a grid"
     )
+    some: dict[str, Any] = {"action": "append", "default": []}
+    run.add_argument("--only", metavar="ARM", help="run just this arm; may be repeated", **some)
+    run.add_argument("--only-seed", metavar="SEED", type=int, help="the same for seeds", **some)
     for name, command, text in [
         ("tune", commands.tune, "search the study's `tune` block, with one budget for each arm"),
         ("status", commands.status, "show what is done, running, queued and failed"),
@@ -108,6 +114,14 @@ def _add_study_commands(add: Adder) -> None:
         ("cancel", commands.cancel, "stop a study's Slurm jobs, and its stages on this machine"),
     ]:
         _with_study(add(name, command, text))
+    pack = add(
+        "pack", commands.pack, "write a study's finished results, without weights, to a file"
+    )
+    words = "the study, the file to write, and settings as for `report`"
+    _with_config(pack).add_argument("words", nargs="+", metavar="STUDY TARGET", help=words)
+    merge = add("merge", commands.merge, "take in results that were made elsewhere")
+    words = "packs, folders of packs or other `out` folders; then out=FOLDER, if not this one"
+    merge.add_argument("words", nargs="+", metavar="SOURCE", help=words)
     clean = _with_study(add("clean", commands.clean, "list the stages that no study uses"))
     clean.add_argument("--yes", action="store_true", help="delete them")
     offers = "list the studies, objectives, backbones, evals or keys on offer"

@@ -12,9 +12,13 @@ if TYPE_CHECKING:
     from lm_ablate.study.model import Study
 
 
+def _is_setting(word: str) -> bool:
+    return "=" in word and not Path(word).is_file()
+
+
 def _split(words: list[str]) -> tuple[str | None, list[str]]:
     """The study, which is the one word that is no `key=value`, and the rest."""
-    studies = [word for word in words if "=" not in word or Path(word).is_file()]
+    studies = [word for word in words if not _is_setting(word)]
     if len(studies) > 1:
         raise InputError(
             f"'{studies[1]}' is not of the form key=value. Put quotes around a value with spaces "
@@ -39,7 +43,7 @@ def _manifests(options: argparse.Namespace) -> tuple[list["Manifest"], Path]:
     if not all(word.startswith("out=") for word in settings):
         study, tunings = with_tuned_settings(_study(options))
         return [Manifest.of(Plan.of(study), tunings)], study.out
-    out = Path(settings[-1].removeprefix("out=") if settings else ".").expanduser().absolute()
+    out = _out(settings)
     if name and Path(name).is_file():
         from lm_ablate.study.resolve import name_and_out
 
@@ -48,18 +52,31 @@ def _manifests(options: argparse.Namespace) -> tuple[list["Manifest"], Path]:
     return [Manifest.read(file) for file in saved_manifests(out / "runs", name)], out
 
 
+def _out(settings: list[str]) -> Path:
+    return Path(settings[-1].removeprefix("out=") if settings else ".").expanduser().absolute()
+
+
+def _last_run(options: argparse.Namespace) -> tuple["Manifest", Path]:
+    manifests, out = _manifests(options)
+    if not (runs := [manifest for manifest in manifests if manifest.cells]):
+        raise InputError("That study has only been tuned so far. `lm-ablate run` makes its report.")
+    return runs[-1], out
+
+
 def run(options: argparse.Namespace) -> int:
     if options.cfg not in (None, "job", "all"):  # Hydra's words; anything else is ours.
         options.words.append(options.cfg)
-    study = _study(options)
+    from lm_ablate.study.plan import Part
+
+    study, part = _study(options), Part(options.only, options.only_seed)
     if options.cfg or options.dry_run:
         from lm_ablate.study import preview
 
-        print(preview.settings_text(study) if options.cfg else preview.plan_text(study))
+        print(preview.settings_text(study) if options.cfg else preview.plan_text(study, part))
         return 0
     from lm_ablate.study.execute import run_study
 
-    return run_study(study)
+    return run_study(study, part)
 
 
 def list_offers(options: argparse.Namespace) -> int:
@@ -99,10 +116,30 @@ def status(options: argparse.Namespace) -> int:
 def report(options: argparse.Namespace) -> int:
     from lm_ablate.study.publish import publish
 
-    manifests, out = _manifests(options)
-    if not (runs := [manifest for manifest in manifests if manifest.cells]):
-        raise InputError("That study has only been tuned so far. `lm-ablate run` makes its report.")
-    print(publish(runs[-1], out))
+    print(publish(*_last_run(options)))
+    return 0
+
+
+def pack(options: argparse.Namespace) -> int:
+    from lm_ablate.study.packing import pack_study
+
+    bare = [index for index, word in enumerate(options.words) if not _is_setting(word)]
+    if len(bare) != 2:
+        raise InputError("pack takes a study and a file, as in: lm-ablate pack xlnet part.pack")
+    target = Path(options.words.pop(bare[1])).expanduser()
+    manifest, out = _last_run(options)
+    print(pack_study(manifest, out / "runs", target))
+    return 0
+
+
+def merge(options: argparse.Namespace) -> int:
+    from lm_ablate.study.merging import merge_sources
+
+    settings = list(filter(_is_setting, options.words))
+    sources = [Path(word).expanduser() for word in options.words if word not in settings]
+    if not sources or not all(word.startswith("out=") for word in settings):
+        raise InputError("merge takes one or more packs or folders, and no setting but out=FOLDER.")
+    print(merge_sources(sources, _out(settings)))
     return 0
 
 

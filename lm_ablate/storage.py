@@ -36,21 +36,29 @@ def write_text(path: Path, text: str, *, durable: bool = True) -> None:
         file.write(text.encode())
 
 
+def record_bytes(record: Mapping[str, Any], version: int) -> bytes:
+    return (json.dumps({"format": version, **record}, ensure_ascii=False, indent=1) + "\n").encode()
+
+
 def write_record(
     path: Path, record: Mapping[str, Any], version: int, *, durable: bool = True
 ) -> None:
-    text = json.dumps({"format": version, **record}, ensure_ascii=False, indent=1)
-    write_text(path, text + "\n", durable=durable)
+    with atomic_file(path, durable=durable) as file:
+        file.write(record_bytes(record, version))
 
 
 def read_record(path: Path, version: int) -> dict[str, Any]:
     """Read what `write_record` wrote. `version` is the newest format that the caller knows."""
+    return parse_record(path.read_bytes(), version, path)
+
+
+def parse_record(content: bytes, version: int, source: Path) -> dict[str, Any]:
     try:
-        record: dict[str, Any] = json.loads(path.read_bytes())
+        record: dict[str, Any] = json.loads(content)
         found = record.pop("format")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged or was not written by lm_ablate.") from error
-    require_format(path, found, version)
+        raise InputError(f"{source} is damaged or was not written by lm_ablate.") from error
+    require_format(source, found, version)
     return record
 
 

@@ -9,7 +9,7 @@ base:
   corpus: wikibooks # Unless corpus.path is given.
   data.segments: 2
 seeds: 5
-evals: [cloze, race, squad2, mnli, sst2]
+evals: [cloze, likelihood, context, race, squad2, mnli, sst2]
 
 arms:
   BERT:
@@ -19,6 +19,7 @@ arms:
     targets.next_sentence: true
     head.transform: true
     evals.squad2.head: bert
+    vs: untrained
   DAE + XL:
     from: BERT
     backbone: xl
@@ -27,12 +28,20 @@ arms:
     data.direction: both
     targets.next_sentence: false
     evals.squad2.head: xlnet
-  XLNet K=7: {from: DAE + XL, objective: plm, objective.k: 7, targets.spans: true, head.transform: false}
-  XLNet K=6: {from: XLNet K=7, vs: DAE + XL, objective.k: 6}
-  no memory: {from: XLNet K=6, backbone.mem_len: 0}
-  no spans: {from: XLNet K=6, targets.spans: false}
-  no bidirectional data: {from: XLNet K=6, data.direction: forward}
-  with NSP: {from: XLNet K=6, targets.next_sentence: true}
+    vs: [BERT, untrained]
+  XLNet K=7:
+    from: DAE + XL
+    objective: plm
+    objective.k: 7
+    targets.spans: true
+    head.transform: false
+    vs: [DAE + XL, untrained]
+  XLNet K=6: {from: XLNet K=7, objective.k: 6, vs: [DAE + XL, untrained]}
+  no memory: {from: XLNet K=6, backbone.mem_len: 0, vs: [XLNet K=6, untrained]}
+  no spans: {from: XLNet K=6, targets.spans: false, vs: [XLNet K=6, untrained]}
+  no bidirectional data: {from: XLNet K=6, data.direction: forward, vs: [XLNet K=6, untrained]}
+  with NSP: {from: XLNet K=6, targets.next_sentence: true, vs: [XLNet K=6, untrained]}
+  untrained: {objective: none, backbone: xl, vs: []}
 
 published:
   source: Yang et al. (2019), Table 6, medians of five runs

@@ -46,3 +46,5 @@ evals:
   sst2: {length: 128, steps: 10000, warmup: 1000, micro_batch: 32}
   heldout: {tokens: 2000000}
   cloze: {passages: 50000, length: 256}
+  likelihood: {bytes: 2000000}
+  context: {targets: 20000}

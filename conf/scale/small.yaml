@@ -9,5 +9,7 @@ finetune: {length: 256, batch: 32, epochs: 3, rate: 1.0e-4}
 evals:
   heldout: {tokens: 1000000}
   cloze: {passages: 20000, length: 128}
+  likelihood: {bytes: 1000000}
+  context: {targets: 10000}
   sst2: {length: 128}
   mnli: {length: 128}

@@ -9,4 +9,10 @@ finetune: {length: 64, batch: 16, epochs: 1, rate: 1.0e-3, train_examples: 256, 
 evals:
   heldout: {tokens: 4096}
   cloze: {passages: 128, length: 32}
+  likelihood: {bytes: 2000}
+  context: {targets: 64}
   blimp: {test_examples: 134}
+  zorro: {test_examples: 138}
+  lambada: {test_examples: 128}
+  pos: {train_examples: 256, test_examples: 128}
+  relations: {train_examples: 256, test_examples: 128}

@@ -11,6 +11,7 @@ import torch
 
 from lm_ablate.backbones.static import StaticVectors
 from lm_ablate.errors import missing_extra
+from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import WordsimOptions
 from lm_ablate.evals.tasks import prepare_task
 from lm_ablate.evals.wordsim import score_wordsim
@@ -47,7 +48,7 @@ def bench_vectors(
         tokens = passes * store.split("train").size
 
         def row(name: str, model: WordVectors, seconds: float) -> dict[str, Any]:
-            scores = score_wordsim(model, options, folder / "task", "test").scores()
+            scores = score_wordsim(model, options, Material(folder / "task")).scores()
             return {"objective": name, "tokens_per_second": tokens / seconds} | scores
 
         for name, kind in (("skipgram", SkipGram), ("glove", GloVe)):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_ablate.evals.example_scores import AnswerMatch
 from lm_ablate.evals.examples import Example
-from lm_ablate.evals.metrics import AnswerMatch
 
 Values = NDArray[np.float64]
 

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lm_ablate.evals.example_scores import Accuracy
 from lm_ablate.evals.examples import Example, TaskFolder
-from lm_ablate.evals.metrics import Accuracy
 from lm_ablate.evals.outcome import Outcome
 
 
@@ -27,7 +27,7 @@ def accuracy_outcome(
     covered = coverage(folder, examples)
     return Outcome(
         ids=[example.id for example in examples],
-        groups=[example.group for example in examples],
+        groups=[example.article for example in examples],
         predictions=[names[label] for label in chosen.tolist()],
         values={name: np.where(inside, correct, np.nan) for name, inside in covered.items()},
         examples_id=folder.examples_id(split),

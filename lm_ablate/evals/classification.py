@@ -2,33 +2,25 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_ablate.backbones.base import States
 from lm_ablate.evals.accuracy import accuracy_outcome
-from lm_ablate.evals.batches import Numbers
 from lm_ablate.evals.examples import Example
 from lm_ablate.evals.heads import ClassificationHead
-from lm_ablate.evals.inputs import Batch, Tokens, framed_length, trimmed
+from lm_ablate.evals.inputs import Batch
 from lm_ablate.evals.options import ClassificationOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.readers.classification import label_name
-from lm_ablate.evals.tuned_task import Predict, TunedTask
+from lm_ablate.evals.tuned_task import Labelled, PooledTask, Predict
 
 _NO_NAME = re.compile(r"(label_)?\d+")
 
 
-class Labelled(NamedTuple):
-    texts: list[Tokens]
-    label: int
-
-
-class Classification(TunedTask[ClassificationOptions, ClassificationHead, Labelled]):
+class Classification(PooledTask[ClassificationOptions, ClassificationHead]):
     @property
     def labels(self) -> list[str]:
         return self.folder.record["labels"]
@@ -55,28 +47,12 @@ class Classification(TunedTask[ClassificationOptions, ClassificationHead, Labell
         imported.label_names = imported.settings["label_names"] = self.labels
         return imported
 
-    def items(self, examples: Sequence[Example]) -> list[Labelled]:
-        tokens = self.framing.encode(text for example in examples for text in example.texts)
-        return [
-            Labelled(
-                trimmed([tokens[text] for text in each.texts], self.options.length), each.label
-            )
-            for each in examples
-        ]
-
-    def lengths(self, items: Sequence[Labelled]) -> Numbers:
-        return np.array([framed_length(item.texts) for item in items])
-
-    def batch(self, items: Sequence[Labelled]) -> Batch:
-        problem = self.framing.problem([item.texts for item in items], only_cls=True)
-        return Batch(problem, {"labels": torch.tensor([item.label for item in items])})
+    def labels_of(self, examples: Sequence[Example]) -> Tensor:
+        return torch.tensor([example.label for example in examples])
 
     def losses(self, head: ClassificationHead, states: States, batch: Batch) -> Tensor:
         logits = self.predictions(head, states, batch)
         return F.cross_entropy(logits, batch.targets["labels"], reduction="none")
-
-    def predictions(self, head: ClassificationHead, states: States, batch: Batch) -> Tensor:
-        return head(states.pooled).float()
 
     def outcome(self, split: str, head: ClassificationHead, predict: Predict[Labelled]) -> Outcome:
         examples = self.folder.scored_examples(split)

@@ -1,23 +1,24 @@
 """A fine-tuned task of the user's: their reader, head, loss and scores in our loop."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lm_ablate.backbones.base import States
 from lm_ablate.errors import InputError
-from lm_ablate.evals.batches import Numbers
 from lm_ablate.evals.examples import Example, Reading, Splits
 from lm_ablate.evals.groups import text_id
-from lm_ablate.evals.inputs import Batch, Tokens, framed_length, trimmed
+from lm_ablate.evals.inputs import Batch
+from lm_ablate.evals.kinds import CUSTOM, KINDS, EvalKind, named_metric
+from lm_ablate.evals.metric import Metric
 from lm_ablate.evals.options import CustomOptions
 from lm_ablate.evals.outcome import Outcome
-from lm_ablate.evals.tuned_task import Predict, TunedTask
+from lm_ablate.evals.tuned_task import Labelled, PooledTask, Predict
 
 
 class Task:
@@ -27,7 +28,8 @@ class Task:
     and if some are not independent, a `group` that they share.
     """
 
-    metrics: Sequence[str] = ()  # Those that the table shows. Lower is better if named "...loss".
+    # Those that the table shows. Of bare names, those with "loss" are better when lower.
+    metrics: Mapping[str, Metric] | Sequence[str] = ()
 
     def examples(self, path: Path, split: str) -> Iterable[dict[str, Any]]:
         """Those of "train" or "test", from `evals.NAME.path`."""
@@ -44,6 +46,24 @@ class Task:
     def scores(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Each metric's value for each example. The table shows the means."""
         raise NotImplementedError
+
+
+def kind_of_task(task: type[Task]) -> EvalKind:
+    def tuned(*arguments: Any) -> CustomTask:
+        made = CustomTask(*arguments)
+        made.own = task()
+        return made
+
+    listed = task.metrics
+    metrics = (
+        listed if isinstance(listed, Mapping) else {name: named_metric(name) for name in listed}
+    )
+    return replace(
+        KINDS[CUSTOM],
+        metrics=metrics,
+        task=tuned,
+        read=lambda _, data: read_custom(task(), Path(data.path)),
+    )
 
 
 def read_custom(task: Task, path: Path) -> Reading:
@@ -75,12 +95,7 @@ def read_custom(task: Task, path: Path) -> Reading:
     return Reading(splits)
 
 
-class _Item(NamedTuple):
-    texts: list[Tokens]
-    label: Tensor
-
-
-class CustomTask(TunedTask[CustomOptions, nn.Module, _Item]):
+class CustomTask(PooledTask[CustomOptions, nn.Module]):
     own: Task
 
     def new_head(self) -> nn.Module:
@@ -89,30 +104,15 @@ class CustomTask(TunedTask[CustomOptions, nn.Module, _Item]):
     def adopted_head(self, imported: nn.Module) -> None:
         return None
 
-    def items(self, examples: Sequence[Example]) -> list[_Item]:
-        tokens = self.framing.encode(text for example in examples for text in example.texts)
-        labels = torch.tensor([json.loads(example.answers[0]) for example in examples])
-        return [
-            _Item(trimmed([tokens[text] for text in example.texts], self.options.length), label)
-            for example, label in zip(examples, labels, strict=True)
-        ]
-
-    def lengths(self, items: Sequence[_Item]) -> Numbers:
-        return np.array([framed_length(item.texts) for item in items])
-
-    def batch(self, items: Sequence[_Item]) -> Batch:
-        problem = self.framing.problem([item.texts for item in items], only_cls=True)
-        return Batch(problem, {"labels": torch.stack([item.label for item in items])})
+    def labels_of(self, examples: Sequence[Example]) -> Tensor:
+        return torch.tensor([json.loads(example.answers[0]) for example in examples])
 
     def losses(self, head: nn.Module, states: States, batch: Batch) -> Tensor:
         labels = batch.targets["labels"]
         losses = self.own.losses(self.predictions(head, states, batch), labels)
         return self._one_each(losses, len(labels), "losses")
 
-    def predictions(self, head: nn.Module, states: States, batch: Batch) -> Tensor:
-        return head(states.pooled).float()
-
-    def outcome(self, split: str, head: nn.Module, predict: Predict[_Item]) -> Outcome:
+    def outcome(self, split: str, head: nn.Module, predict: Predict[Labelled]) -> Outcome:
         examples = self.folder.scored_examples(split)
         items = self.items(examples)
         outputs = predict(items)

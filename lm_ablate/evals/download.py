@@ -38,4 +38,4 @@ def _wanted(name: str, data: TaskData, splits: list[str]) -> list[str]:
         return splits
     if not (reported := reported_splits(splits, data)):
         raise InputError(f"evals.{name}.test_split: {data.dataset} has only {', '.join(splits)}.")
-    return named_splits(splits, data.train_split) + reported
+    return named_splits(splits, data.train_split, data) + reported

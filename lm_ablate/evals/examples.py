@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lm_ablate.errors import InputError
-from lm_ablate.storage import atomic_file, read_record
+from lm_ablate.storage import atomic_file, read_record, write_record
 
 FORMAT = 1
 RECORD_FILE = "task.json"
@@ -19,12 +19,16 @@ RECORD_FILE = "task.json"
 @dataclass(slots=True)
 class Example:
     """`texts` is, by kind: a text or a pair; passage and question; passage, question and the
-    options; or the good sentence and the bad."""
+    options; or the good sentence and the bad.
+
+    A sentence of labelled words has each label in `answers`, and in `span` the start and stop of
+    each word that the label is about.
+    """
 
     id: str
     texts: list[str]
     group: str  # Examples of one group are not independent.
-    article: str  # Holds whole groups, and is never divided between splits.
+    article: str  # Holds whole groups, and is never divided between splits or resampled apart.
     subset: str = ""
     label: int = -1  # The class, or the right option.
     answers: list[str] = field(default_factory=list)  # Every accepted text; none if unanswerable.
@@ -59,18 +63,28 @@ class TaskFolder:
         return [Example(*row) for row in zip(*table.to_pydict().values(), strict=True)]
 
     def scored_examples(self, split: str) -> list[Example]:
+        self.require_examples(split)
+        return self.examples(split)
+
+    def require_examples(self, split: str) -> None:
         if not self.size(split):
             raise InputError(
                 f"The eval '{self.record['name']}' has no {split} examples. Raise evals."
                 f"{self.record['name']}.validation_share; it needs two groups or more to cut from."
             )
-        return self.examples(split)
 
 
-def write_examples(path: Path, examples: Sequence[Example]) -> None:
-    columns = {f.name: [getattr(each, f.name) for each in examples] for f in fields(Example)}
-    with atomic_file(path) as file:
-        pq.write_table(pa.table(columns), file)
+def write_task(folder: Path, name: str, splits: Splits, facts: dict[str, Any]) -> None:
+    for split, examples in splits.items():
+        columns = {f.name: [getattr(each, f.name) for each in examples] for f in fields(Example)}
+        with atomic_file(folder / f"{split}.parquet") as file:
+            pq.write_table(pa.table(columns), file)
+    record = {
+        "name": name,
+        "sizes": {split: len(examples) for split, examples in splits.items()},
+        "examples_ids": {split: examples_id(examples) for split, examples in splits.items()},
+    }
+    write_record(folder / RECORD_FILE, record | facts, FORMAT)
 
 
 def examples_id(examples: Sequence[Example]) -> str:

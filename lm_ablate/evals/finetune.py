@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from lm_ablate.backbones.base import States
 from lm_ablate.backbones.recurrent import RecurrentNetwork
@@ -19,15 +20,12 @@ from lm_ablate.backbones.vanilla import VanillaTransformer
 from lm_ablate.backbones.xl import TransformerXL
 from lm_ablate.errors import InputError, require_choice
 from lm_ablate.evals.batches import Numbers, scoring_batches, training_batches
-from lm_ablate.evals.choice import MultipleChoice
-from lm_ablate.evals.classification import Classification
-from lm_ablate.evals.custom import CustomTask, Task
 from lm_ablate.evals.examples import TaskFolder
 from lm_ablate.evals.head_pruning import prune_heads
 from lm_ablate.evals.inputs import Batch
-from lm_ablate.evals.options import CUSTOM, TunedOptions
+from lm_ablate.evals.kinds import KINDS, EvalKind
+from lm_ablate.evals.options import Recipe
 from lm_ablate.evals.outcome import Outcome
-from lm_ablate.evals.span import SpanExtraction
 from lm_ablate.evals.tasks import check_fit
 from lm_ablate.evals.tuned_task import TunedTask
 from lm_ablate.evals.used_rows import UsedRows, decay_after
@@ -38,12 +36,6 @@ _ITEMS_AT_ONCE = 256
 _ITEMS_FOR_IMPORTANCE = 2048
 # These only look tokens up in their embedding. A backbone of the user's may read it in other ways.
 _PLAIN_READERS = (VanillaTransformer, TransformerXL, RecurrentNetwork, StaticVectors)
-_TASKS: dict[str, Callable[..., TunedTask]] = {
-    "classification": Classification,
-    "span": SpanExtraction,
-    "choice": MultipleChoice,
-    CUSTOM: CustomTask,
-}
 
 
 class TaskModule(Learner):
@@ -51,7 +43,8 @@ class TaskModule(Learner):
 
     def __init__(self, task: TunedTask, head: nn.Module, seed: int) -> None:
         recipe = task.options
-        super().__init__(Optimization(recipe.rate, recipe.warmup, weight_decay=recipe.weight_decay))
+        (rate,) = recipe.rates
+        super().__init__(Optimization(rate, recipe.warmup, weight_decay=recipe.weight_decay))
         self.task, self.seed = task, seed
         self.backbone, self.head = deepcopy(task.model.encoder()), head
         if recipe.frozen:
@@ -67,7 +60,8 @@ class TaskModule(Learner):
 
     def summed_losses(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         losses = self.task.losses(self.head, self(batch), batch)
-        return {"task": losses.sum()}, losses.new_full((), len(losses))
+        count = self.task.count(batch)
+        return {"task": losses.sum()}, losses.new_full((), len(losses)) if count is None else count
 
     def tokens_in(self, batch: Batch) -> int:
         return batch.problem.tokens.numel()
@@ -118,22 +112,21 @@ class FineTuning:
     def __init__(
         self,
         model: Objective,
-        options: TunedOptions,
+        options: Recipe,
         task_folder: Path,
         seed: int,
-        own: Task | None = None,
+        kind: EvalKind | None = None,
     ) -> None:
         check_fit(model, options)
         folder = TaskFolder(task_folder)
         self._options, self._seed = options, seed
-        self._task = _TASKS[folder.record["kind"]](model, options, folder)
-        if own is not None and isinstance(self._task, CustomTask):
-            self._task.own = own
+        new_task = (kind or KINDS[folder.record["kind"]]).task
+        assert new_task is not None
+        self._task: TunedTask = new_task(model, options, folder)
         self._items = self._task.training_items() if options.trains else []
         if options.trains and not self._items:
             raise InputError(f"The eval '{folder.record['name']}' has no example to train on.")
-        by_epochs = math.ceil(options.epochs * math.ceil(len(self._items) / options.batch))
-        self.steps = by_epochs if options.steps is None else options.steps
+        self.steps = options.steps_over(len(self._items))
         self.accumulation = math.ceil(options.batch / (options.micro_batch or options.batch))
         self.module = TaskModule(self._task, self._head(model), seed)
         self.module.optimization = replace(self.module.optimization, steps=self.steps)
@@ -141,14 +134,14 @@ class FineTuning:
             self.module.train_only_rows_of(self._items)
         self.loader = _Loader(self._micro_batches)
 
-    def outcome(self, split: str) -> Outcome:
+    def outcome(self, split: str, prunes: bool = True) -> Outcome:
         require_choice("split", split, ("test", "validation"))
         backbone = self.module.backbone
 
         def score() -> Outcome:
             return self._task.outcome(split, self.module.head, self.predict)
 
-        if self._options.prune_heads:
+        if self._options.prune_heads and prunes:
             outcome = prune_heads(backbone, self._training_losses, score, self._seed)
         else:
             outcome = score()
@@ -161,7 +154,11 @@ class FineTuning:
     @torch.no_grad()
     def predict(self, items: Sequence[Any]) -> Tensor:
         numbers, rows = zip(*self._read(items, self._task.predictions), strict=True)
-        predictions = torch.cat(rows).cpu()[np.concatenate(numbers).argsort()]
+        is_ragged = len({each.shape[1:] for each in rows}) > 1  # With a row for each word.
+        joined = (
+            pad_sequence([r for each in rows for r in each], True) if is_ragged else torch.cat(rows)
+        )
+        predictions = joined.cpu()[np.concatenate(numbers).argsort()]
         if predictions.isnan().any():  # Else it would pass for always choosing the first label.
             raise FloatingPointError("The model's outputs are NaN: training diverged.")
         return predictions

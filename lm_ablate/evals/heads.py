@@ -75,6 +75,10 @@ class SpanHead(Rebuildable, nn.Module):
         """(B,). A window without the answer has both positions at CLS."""
         raise NotImplementedError
 
+    def span_losses(self, given: SpanInput, starts: Tensor, ends: Tensor) -> Tensor:
+        """(B,): minus the log-probability of each span, in nats."""
+        raise NotImplementedError
+
     def search(self, given: SpanInput, may_start: Tensor, longest: int) -> BestSpans:
         raise NotImplementedError
 
@@ -100,8 +104,11 @@ class BertSpanHead(SpanHead):
         return logits[..., 0], logits[..., 1]
 
     def losses(self, given: SpanInput, starts: Tensor, ends: Tensor) -> Tensor:
+        return self.span_losses(given, starts, ends) / 2
+
+    def span_losses(self, given: SpanInput, starts: Tensor, ends: Tensor) -> Tensor:
         start_logits, end_logits = self(given)
-        return (_losses(start_logits, starts) + _losses(end_logits, ends)) / 2
+        return _losses(start_logits, starts) + _losses(end_logits, ends)
 
     def search(self, given: SpanInput, may_start: Tensor, longest: int) -> BestSpans:
         # Every pair is tried, where BERT's code tries the 20 best starts with the 20 best ends.
@@ -157,6 +164,10 @@ class XLNetSpanHead(SpanHead):
             self.null_logits(given, start_logits), (starts == given.cls).float(), reduction="none"
         )
         return (_losses(start_logits, starts) + _losses(end_logits, ends) + answerability) / 2
+
+    def span_losses(self, given: SpanInput, starts: Tensor, ends: Tensor) -> Tensor:
+        end_logits = self.end_logits(given, starts[:, None])[:, 0]
+        return _losses(self.start_logits(given), starts) + _losses(end_logits, ends)
 
     def search(self, given: SpanInput, may_start: Tensor, longest: int) -> BestSpans:
         # The beam holds only starts that may count, and every end is tried for each.

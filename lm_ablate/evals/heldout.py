@@ -1,5 +1,7 @@
 """The pre-training loss on text that training never read."""
 
+import hashlib
+import inspect
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lm_ablate.backbones.base import Problem
+from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import HeldoutOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.passages import predicting
@@ -18,6 +21,7 @@ from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.store import Split
 
 _TOKENS_AT_ONCE = 4096
+_QUESTION_FIELDS = ("tokens", "ranks", "mask", "segments", "documents", "read", "labels", "weights")
 
 
 class _Scored(NamedTuple):
@@ -27,12 +31,13 @@ class _Scored(NamedTuple):
     counts: Tensor  # (rows,)
 
 
-def score_heldout(model: Objective, options: HeldoutOptions, split: Split) -> Outcome:
+def score_heldout(model: Objective, options: HeldoutOptions, material: Material) -> Outcome:
     """An example is one window, weighted by its number of targets."""
+    split = material.corpus
     lanes = Lanes.heldout(split, model.layout)
     unigram = torch.from_numpy(split.store.unigram_log_probabilities())
     ids, groups, losses, counts = [], [], [], []
-    unigram_loss = 0.0
+    unigram_loss, asked = 0.0, [_scorer_of(model)]
     with predicting(model):
         for rows, problem, row_losses, row_counts in _score(model, lanes, options.tokens):
             assert problem.labels is not None and problem.weights is not None
@@ -41,6 +46,9 @@ def score_heldout(model: Objective, options: HeldoutOptions, split: Split) -> Ou
             losses += (row_losses / row_counts.clamp(min=1e-9)).tolist()
             counts += row_counts.tolist()
             unigram_loss -= float((unigram[problem.labels] * problem.weights).sum())
+            asked.append(_question_of(problem))
+    if not np.isfinite(losses).all():
+        raise FloatingPointError("the model's loss is NaN or infinite")
     return Outcome(
         ids,
         groups,
@@ -49,7 +57,30 @@ def score_heldout(model: Objective, options: HeldoutOptions, split: Split) -> Ou
         examples_id=digest([split.size, ids, groups, counts, unigram_loss]),
         trivial={"loss": unigram_loss / sum(counts)} if model.is_language_model else {},
         weights=np.array(counts),
+        questions={"loss": digest([asked, groups])},
     )
+
+
+def _question_of(problem: Problem) -> str:
+    """The targets, and what each may see of the window. Memory is a means, and no part of it."""
+    content = hashlib.sha256(repr((problem.causal, problem.query)).encode())
+    for name in _QUESTION_FIELDS:
+        if (tensor := getattr(problem, name)) is not None:
+            content.update(name.encode() + tensor.numpy().tobytes())
+    return content.hexdigest()
+
+
+def _scorer_of(model: Objective) -> str:
+    """Empty for the plain cross-entropy. Any other loss compares only with itself."""
+    kind = type(model)
+    if (kind.forward, kind.row_losses) == (Objective.forward, Objective.row_losses):
+        return ""
+    theirs = [c for c in kind.__mro__ if issubclass(c, Objective) and not _is_ours(c)]
+    return repr([kind.__name__, model.settings, *map(inspect.getsource, theirs)])
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("lm_ablate.")
 
 
 def summed_loss(model: Objective, split: Split, tokens: int, rank: int, ranks: int) -> Tensor:

@@ -1,14 +1,19 @@
 """The `evals.NAME.*` keys of each kind of eval. Planning reads this, so it imports no torch."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import ClassVar
 
 from lm_ablate.errors import InputError, require_choice
+from lm_ablate.neutral import added
+from lm_ablate.text.corpus import Corpus
 from lm_ablate.text.layout import SPECIALS_PER_PAIR
 
 SPAN_HEADS = ("bert", "xlnet")
 ANSWER_FORMATS = ("letter", "from_0", "from_1", "text")
 BY_IMPORTANCE, AT_RANDOM = "pruned", "pruned_randomly"  # The metrics of `prune_heads`.
+TEXT_READING = ("format", "documents", "field", "encoding")
+FEWEST_STEPS = 200  # A fine-tuning with fewer gets a warning.
 _SHORTEST_LENGTH = 8
 
 
@@ -30,31 +35,72 @@ class Checked:
 
 @dataclass
 class EvalOptions(Checked):
-    """`title` and `metrics` only shape the table, so changing them reruns nothing."""
+    """But for `kind`, these decide no score, so changing them reruns nothing."""
 
     kind: str = ""
     title: str | None = None
     metrics: list[str] = field(default_factory=list)  # Those that the table shows.
     skip: bool = False  # Leaves it out for this arm.
-
-    # Whether it reads the pre-trained head, which the control does not have.
-    is_zero_shot: ClassVar[bool] = False
+    get_from: str | None = added(None)  # Where its files are to be had, for messages.
 
 
 @dataclass
 class HeldoutOptions(EvalOptions):
     tokens: int = 200_000
 
-    is_zero_shot: ClassVar[bool] = True
+
+@dataclass
+class TextData(Checked):
+    """Held-out text: the files at `path`, read as a corpus is, or else a part of the corpus."""
+
+    path: str | None = added(None)
+    shared: bool = added(True)  # One text for all arms, even if their corpora differ.
+    format: str = added("auto")
+    documents: str = added("file")
+    field: str = added("text")
+    encoding: str = added("utf-8")
+    validation_share: float = added(0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            Corpus([], self.format, self.documents)
+        except InputError as error:
+            raise InputError(str(error).removeprefix("corpus.")) from error
+        self._require(0 <= self.validation_share < 1, "validation_share", "be from 0 to below 1")
+        for key in (*TEXT_READING, "validation_share"):
+            if not self.path and getattr(self, key) != getattr(TextData, key):
+                raise InputError(f"{key} has no effect without the eval's own `path`.")
 
 
 @dataclass
-class ClozeOptions(EvalOptions):
+class ClozeOptions(EvalOptions, TextData):
     passages: int = 4000
     length: int = 64
     memory: bool = False
+    shared: bool = added(False)
 
-    is_zero_shot: ClassVar[bool] = True
+
+@dataclass
+class LikelihoodOptions(EvalOptions, TextData):
+    bytes: int = 200_000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_least(1, "bytes")
+
+
+@dataclass
+class ContextOptions(EvalOptions, TextData):
+    targets: int = 2000
+    window: int | None = None  # By default the length that the model was trained on.
+    lengths: list[int] = field(default_factory=list)  # By default doubling, up to four windows.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_least(1, "targets")
+        self._require_least(2, "window")
+        self._require(min(self.lengths, default=2) >= 2, "lengths", "hold numbers from 2")
 
 
 @dataclass
@@ -64,16 +110,9 @@ class PlantedOptions(EvalOptions):
     add_directions: bool = False  # Adds the logits of a backward pass to those of a forward one.
     windows: int = 2000
 
-    is_zero_shot: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(bool(self.hidden), "hidden", "list the roles of the words to hide")
-
-
-@dataclass
-class PerturbationOptions(EvalOptions):
-    is_zero_shot: ClassVar[bool] = True
 
 
 @dataclass
@@ -96,6 +135,10 @@ class TaskData(Checked):
     published_test: list[int] = field(default_factory=list)
     other_title: str | None = None  # The title for any other data.
 
+    has_any_file_names: ClassVar[bool] = False  # As `eng.train` and `emerging.test.annotated`.
+    is_running_text: ClassVar[bool] = True  # Which the corpus might hold too.
+    is_capped_evenly: ClassVar[bool] = False  # A cap takes from every group, and not whole ones.
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("quotes", self.quotes, ("auto", "csv", "literal"))
@@ -105,6 +148,9 @@ class TaskData(Checked):
         self._require(0 <= self.validation_share < 1, "validation_share", "be from 0 to below 1")
         sizes = (0, len(self.subsets) or 1)
         self._require(len(self.published_test) in sizes, "published_test", "hold a size per subset")
+
+    def _refuse_subsets(self, what: str) -> None:
+        self._require(not self.subsets, "subsets", f"be empty for {what}")
 
 
 @dataclass
@@ -141,14 +187,14 @@ class Recipe(Caps):
     micro_batch: int | None = None  # Changes memory use only, so it reruns nothing.
     epochs: float = 2
     steps: int | None = None  # Replaces `epochs`.
-    rate: float = 2e-4
+    rate: float | list[float] = 2e-4  # From a list, each model's is chosen on the validation part.
     warmup: float = 0.1
     weight_decay: float = 0.01
     layer_decay: float = 1.0
     dropout: float = 0.1
     bidirectional: bool = False  # Lifts an autoregressive model's causal mask.
-    frozen: bool = False  # Trains only the head, and ELMo's mix of layers.
-    prune_heads: bool = False  # Also scores it with fewer and fewer attention heads.
+    frozen: bool = added(False)  # Trains only the head, and ELMo's mix of layers.
+    prune_heads: bool = added(False)  # Also scores it with fewer and fewer attention heads.
     seeds: int = 1
 
     def __post_init__(self) -> None:
@@ -156,11 +202,23 @@ class Recipe(Caps):
         self._require_least(_SHORTEST_LENGTH, "length")
         self._require_least(1, "batch", "micro_batch", "seeds")
         self._require_least(0, "epochs", "steps", "warmup", "weight_decay")
-        self._require(self.rate > 0, "rate", "be above 0")
+        self._require(min(self.rates, default=0) > 0, "rate", "be above 0")
+        if len(self.rates) > 1:
+            self._require(self.trains, "rate", "be one number if there are no training steps")
+            demand = "be above 0, since the rate is to be chosen on that part"
+            self._require(getattr(self, "validation_share", 1) > 0, "validation_share", demand)
         self._require(0 < self.layer_decay <= 1, "layer_decay", "be above 0 and at most 1")
         self._require(0 <= self.dropout < 1, "dropout", "be from 0 to below 1")
         if getattr(self, "test_share", None) == 1 and self.trains:
             raise InputError("test_share is 1, which leaves nothing to train on. Set epochs to 0.")
+
+    @property
+    def rates(self) -> list[float]:
+        return self.rate if isinstance(self.rate, list) else [self.rate]
+
+    def steps_over(self, items: int) -> int:
+        by_epochs = math.ceil(self.epochs * math.ceil(items / self.batch))
+        return by_epochs if self.steps is None else self.steps
 
     @property
     def trains(self) -> bool:
@@ -168,16 +226,23 @@ class Recipe(Caps):
 
 
 @dataclass
-class ClassificationData(LabelledData):
+class TableData(LabelledData):
     text_columns: list[str] = field(default_factory=list)  # One, or two for a pair.
     label_column: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(len(self.text_columns) <= 2, "text_columns", "name one column or two")
+
+
+@dataclass
+class ClassificationData(TableData):
     labels: list[str] = field(default_factory=list)  # The names of the labels 0, 1, ...
     skip_labels: list[str] = field(default_factory=list)  # Rows with these are left out.
     phrases: bool = False  # Whether training texts are also cut from one another, as in SST-2.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(len(self.text_columns) <= 2, "text_columns", "name one column or two")
         distinct = len({label.casefold() for label in self.labels})
         self._require(distinct == len(self.labels) != 1, "labels", "be two or more distinct names")
 
@@ -185,6 +250,60 @@ class ClassificationData(LabelledData):
 @dataclass
 class ClassificationOptions(EvalOptions, ClassificationData, Recipe):
     metrics: list[str] = field(default_factory=lambda: ["accuracy"])
+
+
+@dataclass
+class RegressionData(TableData):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_subsets("a regression")
+
+
+@dataclass
+class RegressionOptions(EvalOptions, RegressionData, Recipe):
+    metrics: list[str] = field(default_factory=lambda: ["spearman", "pearson"])
+
+
+@dataclass
+class WordData(LabelledData):
+    """Files with a word to a line."""
+
+    has_any_file_names: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_subsets("labelled words")
+        self._require(not self.group_column, "group_column", "be unset: documents are the groups")
+
+
+@dataclass
+class ProbeData(WordData):
+    target: str = "upos"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("target", self.target, ("upos", "xpos", "deprel"))
+        self._require(self.test_share != 1, "test_share", "leave something to train on")
+
+
+@dataclass
+class ProbeOptions(EvalOptions, ProbeData):
+    metrics: list[str] = field(default_factory=lambda: ["accuracy"])
+
+
+@dataclass
+class TaggingData(WordData):
+    word_column: int | None = None  # From 1.
+    tag_column: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_least(1, "word_column", "tag_column")
+
+
+@dataclass
+class TaggingOptions(EvalOptions, TaggingData, Recipe):
+    metrics: list[str] = field(default_factory=lambda: ["f1"])
 
 
 @dataclass
@@ -201,7 +320,7 @@ class SpanData(ReadingData):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("scoring", self.scoring, ("auto", "words", "characters"))
-        self._require(not self.subsets, "subsets", "be empty for a span task")
+        self._refuse_subsets("a span task")
 
 
 @dataclass
@@ -213,10 +332,12 @@ class SpanOptions(EvalOptions, SpanData, Recipe):
     stride: int | None = None  # From one window's start to the next.
     question_length: int | None = None
     answer_length: int | None = None  # By default 30 for BERT's head and 64 for XLNet's.
+    with_loss: bool = added(False)  # Also scores the right answer's loss.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("head", self.head, SPAN_HEADS)
+        self._require(self.with_loss or "loss" not in self.metrics, "with_loss", "be true for loss")
         self._require_least(1, "stride", "question_length", "answer_length")
         self._require(self._room > 0, "question_length", f"leave room in length {self.length}")
         demand = f"be at most {self._room} at length {self.length}, or windows would skip text"
@@ -264,13 +385,35 @@ class ChoiceOptions(EvalOptions, ChoiceData, Recipe):
 @dataclass
 class BlimpData(TaskData):
     validation_share: float = 0.0  # There is no training data, so it is taken from the pairs.
+    first: str | None = added(None)  # For files with a sentence to a line: which of a pair leads.
+
+    is_capped_evenly: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("first", self.first, (None, "good", "bad"))
 
 
 @dataclass
 class BlimpOptions(EvalOptions, BlimpData):
     metrics: list[str] = field(default_factory=lambda: ["accuracy"])
+    hide_rest_of_word: bool = added(False)
+    half_for_ties: bool = added(False)  # What a coin would score. Else a tie is wrong.
 
-    is_zero_shot: ClassVar[bool] = True
+
+@dataclass
+class LambadaData(TaskData):
+    validation_share: float = 0.0  # There is no training data, so it is taken from the passages.
+    text_column: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_subsets("last words")
+
+
+@dataclass
+class LambadaOptions(EvalOptions, LambadaData):
+    metrics: list[str] = field(default_factory=lambda: ["accuracy", "loss"])
 
 
 @dataclass
@@ -278,9 +421,11 @@ class WordsimData(TaskData):
     validation_share: float = 0.0  # There is no training data, so it is taken from the pairs.
     score_column: str | None = None
 
+    is_running_text: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(not self.subsets, "subsets", "be empty for word pairs")
+        self._refuse_subsets("word pairs")
 
 
 @dataclass
@@ -299,35 +444,7 @@ class CustomOptions(EvalOptions, CustomData, Recipe):
     pass
 
 
-TunedOptions = ClassificationOptions | SpanOptions | ChoiceOptions | CustomOptions
-CUSTOM = "custom"
-HEADS = "heads"  # No kind of its own: it stands for that of its `task`, with `prune_heads`.
 # The keys that mean something when the user's class reads the files.
-CUSTOM_KEYS = {"kind", "title", "metrics", "skip", "path", "validation_share"} | {
-    each.name for each in fields(Recipe)
-}
-ON_THE_CORPUS = ("heldout", "cloze", "planted", "reach", "mask_shift")
-NEED_HIDE = ("cloze", "blimp", "planted")
-
-KINDS: dict[str, type[EvalOptions]] = {
-    "heldout": HeldoutOptions,
-    "cloze": ClozeOptions,
-    "classification": ClassificationOptions,
-    "span": SpanOptions,
-    "choice": ChoiceOptions,
-    "blimp": BlimpOptions,
-    "wordsim": WordsimOptions,
-    "planted": PlantedOptions,
-    "reach": PerturbationOptions,
-    "mask_shift": PerturbationOptions,
-    CUSTOM: CustomOptions,
-}
-# For each kind that reads files, the part of its options that decides the examples.
-DATA_OPTIONS: dict[str, type[TaskData]] = {
-    "classification": ClassificationData,
-    "span": SpanData,
-    "choice": ChoiceData,
-    "blimp": BlimpData,
-    "wordsim": WordsimData,
-    CUSTOM: CustomData,
+CUSTOM_KEYS = {"path", "validation_share"} | {
+    each.name for schema in (EvalOptions, Recipe) for each in fields(schema)
 }

@@ -1,5 +1,6 @@
 """What every eval produces: a value per example, from which each score is a weighted mean."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,12 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from lm_ablate.storage import atomic_file, write_record
+from lm_ablate.errors import InputError
+from lm_ablate.storage import atomic_file, read_record, write_record
 
-FORMAT = 1
+FORMAT = 2
 SUMMARY_FILE = "result.json"
 EXAMPLES_FILE = "examples.parquet"
 _FIXED_COLUMNS = ("id", "group", "prediction", "weight")
+_WEIGHT_OF = "weight of "  # Before a metric's name, for a column of its own weights.
+_COLLAPSED_SHARE, _FEWEST_TO_JUDGE = 0.98, 10
 
 
 @dataclass
@@ -24,7 +28,6 @@ class Outcome:
 
     Accuracy, EM and F1 are in percent, so an example's accuracy is 0 or 100. A metric on a
     subset (`accuracy_high`) is NaN outside it, and NaN throughout if that split is absent.
-    Metrics whose name holds "loss" are in nats, and better when lower.
     """
 
     ids: Sequence[str]
@@ -36,12 +39,27 @@ class Outcome:
     weights: NDArray[np.float64] | None = None
     notes: list[str] = field(default_factory=list)  # What a reader of the table must be told.
     details: dict[str, Any] = field(default_factory=dict)  # Scorer, threshold and the like.
+    # The rest is by metric, for those that need it.
+    own_weights: dict[str, NDArray[np.float64]] = field(default_factory=dict)  # For `weights`.
+    questions: dict[str, str] = field(default_factory=dict)  # For `examples_id`.
+    scorers: dict[str, str] = field(default_factory=dict)  # Shown, and only like ones compare.
+
+    def __post_init__(self) -> None:
+        self.values = {name: np.asarray(each, np.float64) for name, each in self.values.items()}
+        columns: dict[str, Any] = {
+            "groups": self.groups,
+            "predictions": self.predictions,
+            **self.values,
+        }
+        for name, column in columns.items():
+            if len(column) != len(self.ids) or getattr(column, "ndim", 1) != 1:
+                raise InputError(f"An Outcome's '{name}' needs one entry for each of its ids.")
 
     def scores(self) -> dict[str, float | None]:
         """Each metric's weighted mean; None for an absent split."""
-        weights = self._weights()
         scores: dict[str, float | None] = {}
         for metric, values in self.values.items():
+            weights = self.own_weights.get(metric, self._weights())
             present = ~np.isnan(values) & (weights > 0)
             mean = np.average(values[present], weights=weights[present]) if present.any() else None
             scores[metric] = None if mean is None else float(mean)
@@ -49,7 +67,8 @@ class Outcome:
 
     def save(self, folder: Path) -> None:
         fixed = (list(self.ids), list(self.groups), list(self.predictions), self._weights())
-        table = pa.table(dict(zip(_FIXED_COLUMNS, fixed, strict=True)) | self.values)
+        columns = dict(zip(_FIXED_COLUMNS, fixed, strict=True))
+        table = pa.table(columns | _metric_columns(self.values, self.own_weights))
         with atomic_file(folder / EXAMPLES_FILE) as file:
             pq.write_table(table, file)
         summary = {
@@ -59,7 +78,16 @@ class Outcome:
             "examples_id": self.examples_id,
             "notes": self.notes,
             "details": self.details,
+            "questions": self.questions,
+            "scorers": self.scorers,
         }
+        write_record(folder / SUMMARY_FILE, summary, FORMAT)
+
+    @staticmethod
+    def add_details(folder: Path, details: dict[str, Any]) -> None:
+        """To one that has been saved."""
+        summary = read_record(folder / SUMMARY_FILE, FORMAT)
+        summary["details"] |= details
         write_record(folder / SUMMARY_FILE, summary, FORMAT)
 
     def _weights(self) -> NDArray[np.float64]:
@@ -73,14 +101,37 @@ class ExampleValues:
     groups: NDArray[np.int64]  # Numbered in order of first appearance.
     weights: NDArray[np.float64]
     values: dict[str, NDArray[np.float64]]
+    own_weights: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+
+    def table(self) -> pa.Table:
+        """What `read_example_values` needs of an outcome's file."""
+        fixed = {"group": self.groups, "weight": self.weights}
+        return pa.table(fixed | _metric_columns(self.values, self.own_weights))
 
 
-def read_example_values(folder: Path) -> ExampleValues:
+def _metric_columns(values: dict[str, Any], own_weights: dict[str, Any]) -> dict[str, Any]:
+    return values | {_WEIGHT_OF + metric: weights for metric, weights in own_weights.items()}
+
+
+def read_example_values(folder: Path, groups: Sequence[str] | None = None) -> ExampleValues:
+    """`groups` replaces the stored ones."""
     table = pq.ParquetFile(folder / EXAMPLES_FILE).read(use_threads=False)
-    groups = table["group"].combine_chunks().dictionary_encode().indices.to_numpy()
-    metrics = [name for name in table.column_names if name not in _FIXED_COLUMNS]
-    return ExampleValues(
-        groups.astype(np.int64),
-        table["weight"].to_numpy(),
-        {metric: table[metric].to_numpy() for metric in metrics},
-    )
+    named = table["group"].combine_chunks() if groups is None else pa.array(groups)
+    columns = {n: table[n].to_numpy() for n in table.column_names if n not in _FIXED_COLUMNS}
+    weighted = [name.removeprefix(_WEIGHT_OF) for name in columns if name.startswith(_WEIGHT_OF)]
+    own_weights = {metric: columns.pop(_WEIGHT_OF + metric) for metric in weighted}
+    numbers = named.dictionary_encode().indices.to_numpy().astype(np.int64)
+    return ExampleValues(numbers, table["weight"].to_numpy(), columns, own_weights)
+
+
+def read_predictions(folder: Path) -> list[str]:
+    table = pq.ParquetFile(folder / EXAMPLES_FILE).read(["prediction"], use_threads=False)
+    return table["prediction"].to_pylist()
+
+
+def sole_answer(predictions: Sequence[str]) -> str | None:
+    """The answer that a collapsed model gives to nearly everything."""
+    if len(predictions) < _FEWEST_TO_JUDGE:
+        return None
+    ((answer, count),) = Counter(predictions).most_common(1)
+    return answer if count >= _COLLAPSED_SHARE * len(predictions) else None

@@ -33,14 +33,14 @@ def predicting(model: Objective) -> Iterator[None]:
         model.train(was_training)
 
 
-def frame(model: Objective, tokens: Tensor) -> tuple[Window, Tensor]:
-    """A window of (batch, length) tokens in reading order, and the position of each within it.
+def frame(model: Objective, tokens: Tensor, in_lane_order: bool = False) -> tuple[Window, Tensor]:
+    """A window of (batch, length) tokens, and the position of each within it.
 
     A model that trained on two segments gets its CLS and SEP. A backward one gets a reversed lane.
     """
     positions = torch.arange(tokens.shape[1])
     is_backward = model.layout.direction == "backward"
-    if is_backward:
+    if is_backward and not in_lane_order:
         tokens, positions = tokens.flip(1), positions.flip(0)
     window = Window.of(tokens)
     if model.layout.segments == 2:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from lm_ablate.errors import InputError
+from lm_ablate.evals.material import Material
+from lm_ablate.evals.options import EvalOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.memory import LaneMemory
@@ -19,14 +21,15 @@ from lm_ablate.text.store import Split
 _WINDOWS = 8  # Of each lane, for `mask_shift`.
 
 
-def check_reach(model: Objective) -> None:
+def check_reach(model: Objective, options: EvalOptions) -> None:
     if model.backbone.is_sequential:
         raise InputError("a recurrent state has no last window to find: it only fades.")
 
 
-def score_reach(model: Objective, split: Split) -> Outcome:
+def score_reach(model: Objective, options: EvalOptions, material: Material) -> Outcome:
     """How many windows back a change of the text still moves the states, in each lane."""
     model = deepcopy(model).cpu().double().eval()  # Else a faint path could round to nothing.
+    split = material.corpus
     length, layers = model.layout.length, len(model.backbone.layers)
     lanes = Lanes.heldout(split, Layout(length))
     last = layers * -(-model.backbone.mem_len // length) + 2  # Further than it could reach.
@@ -49,13 +52,13 @@ def score_reach(model: Objective, split: Split) -> Outcome:
     return _by_lane("segments", reach, split)
 
 
-def score_mask_shift(model: Objective, split: Split) -> Outcome:
+def score_mask_shift(model: Objective, options: EvalOptions, material: Material) -> Outcome:
     """How far the context's states move in a training problem when MASK's vector is replaced.
 
     As a share of their size. The query stream's first vector, which plays MASK's part for it, is
     replaced too.
     """
-    model = deepcopy(model).cpu().eval()
+    model, split = deepcopy(model).cpu().eval(), material.corpus
     changed, generator = deepcopy(model), torch.Generator().manual_seed(0)
     table = changed.backbone.embedding.weight.data
     vectors = [

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lm_ablate.errors import InputError
+from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import PlantedOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.passages import predicting
@@ -16,7 +17,6 @@ from lm_ablate.objectives.memory import LaneMemory
 from lm_ablate.storage import digest
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
-from lm_ablate.text.store import Split
 from lm_ablate.text.tokenizer import WORD_MARK
 from lm_ablate.text.window import Window
 
@@ -29,8 +29,9 @@ def check_planted(model: Objective, options: PlantedOptions) -> None:
         raise InputError("add_directions needs data.direction=both, and no memory.")
 
 
-def score_planted(model: Objective, options: PlantedOptions, split: Split) -> Outcome:
+def score_planted(model: Objective, options: PlantedOptions, material: Material) -> Outcome:
     """In each window, hides the run of words with those roles that is nearest to the middle."""
+    split = material.corpus
     lanes = Lanes.heldout(split, Layout(model.layout.length))
     roles = [piece.removeprefix(WORD_MARK)[:1] for piece in model.tokenizer.pieces()]
     has_role = [torch.tensor([role == wanted for role in roles]) for wanted in options.hidden]
@@ -49,6 +50,8 @@ def score_planted(model: Objective, options: PlantedOptions, split: Split) -> Ou
                 ids.append(f"lane {row} step {step}")
                 groups.append(str(lanes.documents(step, rows)[row]))
                 losses.append(float(loss[row]))
+    if not np.isfinite(losses).all():
+        raise FloatingPointError("the model's loss is NaN or infinite")
     if not ids:
         raise InputError(f"No held-out window has words that start with {options.hidden}, in turn.")
     return Outcome(

@@ -16,6 +16,7 @@ from lm_ablate.evals.options import SpanOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.tuned_task import Predict, TunedTask
 from lm_ablate.evals.windows import Passage, SpanWindow, slide
+from lm_ablate.storage import digest
 from lm_ablate.text.layout import SPECIALS_PER_PAIR
 
 _HEADS: dict[str, type[BertSpanHead | XLNetSpanHead]] = {
@@ -81,15 +82,18 @@ class SpanExtraction(TunedTask[SpanOptions, SpanHead, SpanWindow]):
         return head.losses(_head_input(states, batch), *batch.targets["answers"].unbind(1))
 
     def predictions(self, head: SpanHead, states: States, batch: Batch) -> Tensor:
-        """(windows, 4): the best span's first and last token in the window, its score, the null."""
+        """(windows, 5): the best span's first and last token in the window, its score, the null,
+        and the right span's loss."""
         longest = self.options.answer_length or head.longest_answer
-        best = head.search(_head_input(states, batch), batch.targets["may_start"], longest)
-        firsts = batch.targets["firsts"]
-        return torch.stack([best.starts - firsts, best.ends - firsts, best.scores, best.nulls], 1)
+        given, firsts = _head_input(states, batch), batch.targets["firsts"]
+        best = head.search(given, batch.targets["may_start"], longest)
+        losses = head.span_losses(given, *batch.targets["answers"].unbind(1))
+        found = [best.starts - firsts, best.ends - firsts, best.scores, best.nulls, losses]
+        return torch.stack(found, 1)
 
     def outcome(self, split: str, head: SpanHead, predict: Predict[SpanWindow]) -> Outcome:
         examples = self.folder.scored_examples(split)
-        attempts = self._attempts(examples, head, predict)
+        attempts, losses = self._attempts(examples, head, predict)
         threshold, notes = np.inf, []
         if self.folder.record["may_abstain"]:
             held_out = self.folder.examples("validation")
@@ -100,17 +104,21 @@ class SpanExtraction(TunedTask[SpanOptions, SpanHead, SpanWindow]):
                     "have both answerable and unanswerable questions."
                 )
             else:
-                tried = self._attempts(held_out, head, predict) if split == "test" else attempts
+                tried = self._attempts(held_out, head, predict)[0] if split == "test" else attempts
                 threshold = tried.best_threshold("f1")
         if self.question_first != head.question_first:
             side = "before" if self.question_first else "after"
             notes.append(f"The question stands {side} the passage, which can then see it.")
+        values, examples_id = (
+            self._values(examples, attempts, threshold),
+            self.folder.examples_id(split),
+        )
         return Outcome(
             ids=[example.id for example in examples],
-            groups=[example.group for example in examples],
+            groups=[example.article for example in examples],
             predictions=attempts.predictions(threshold),
-            values=self._values(examples, attempts, threshold),
-            examples_id=self.folder.examples_id(split),
+            values=values | ({"loss": losses} if self.options.with_loss else {}),
+            examples_id=examples_id,
             trivial={name: float(values.mean()) for name, values in attempts.abstaining.items()},
             notes=notes,
             details={
@@ -118,6 +126,7 @@ class SpanExtraction(TunedTask[SpanOptions, SpanHead, SpanWindow]):
                 "scoring": self.folder.record["scoring"],
                 "threshold": threshold if np.isfinite(threshold) else str(threshold),
             },
+            questions={"loss": digest([examples_id, np.isnan(losses).tolist()])},
         )
 
     def _values(
@@ -139,20 +148,24 @@ class SpanExtraction(TunedTask[SpanOptions, SpanHead, SpanWindow]):
 
     def _attempts(
         self, examples: Sequence[Example], head: SpanHead, predict: Predict[SpanWindow]
-    ) -> Attempts:
+    ) -> tuple[Attempts, np.ndarray]:
+        """With each right answer's loss, in the window that may start it. NaN if there is none."""
         windows = self.items(examples)
         texts = [""] * len(examples)
         best, lowest = [-np.inf] * len(examples), [np.inf] * len(examples)
+        losses = np.full(len(examples), np.nan)
         for window, row in zip(windows, predict(windows).tolist(), strict=True):
-            first, last, score, null = row
+            first, last, score, null, loss = row
             number = window.example
+            if window.answer and (window.may_start[window.answer[0]] or np.isnan(losses[number])):
+                losses[number] = loss
             lowest[number] = min(lowest[number], null)
             if score > best[number]:
                 best[number] = score
                 at = window.start
                 texts[number] = window.passage.text_of(at + int(first), at + int(last))
         nulls = np.array([head.null_score(*pair) for pair in zip(lowest, best, strict=True)])
-        return Attempts.scored(texts, nulls, examples, self.folder.record["scoring"])
+        return Attempts.scored(texts, nulls, examples, self.folder.record["scoring"]), losses
 
 
 def _head_input(states: States, batch: Batch) -> SpanInput:

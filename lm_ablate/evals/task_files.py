@@ -57,7 +57,7 @@ def split_files(name: str, data: TaskData, path: Path) -> dict[str, list[Path]]:
     """The files of `test`, and of `train` unless that is to be cut from `test`."""
     key = f"evals.{name}"
     if not isinstance(data, LabelledData):
-        return {"test": _data_files(path, key)}
+        return {"test": _data_files(path, key, data)}
     if path.is_file():
         if data.test_share is None:
             raise InputError(
@@ -65,12 +65,12 @@ def split_files(name: str, data: TaskData, path: Path) -> dict[str, list[Path]]:
                 f"file, or set {key}.test_share (such as 0.2) to report that share of it."
             )
         return {"test": [path]}
-    entries = _entries(path)
+    entries = _entries(path, data)
     while len(entries) == 1 and entries[0].is_dir() and not _reported(entries, data):
-        entries = _entries(entries[0])  # Such as the folder that an archive unpacks to.
+        entries = _entries(entries[0], data)  # Such as the folder that an archive unpacks to.
     chosen = {"test": _reported(entries, data)}
     if data.test_share is None:
-        chosen = {"train": _named(entries, data.train_split)} | chosen
+        chosen = {"train": _named(entries, data)} | chosen
     for split, found in chosen.items():
         if not found:
             raise InputError(_absence(key, split, data, path, entries))
@@ -78,12 +78,12 @@ def split_files(name: str, data: TaskData, path: Path) -> dict[str, list[Path]]:
     if set(chosen.get("train", [])) & set(chosen["test"]):
         raise InputError(f"{key}.train_split and {key}.test_split name the same files.")
     return {
-        split: [file for entry in found for file in _data_files(entry, key)]
+        split: [file for entry in found for file in _data_files(entry, key, data)]
         for split, found in chosen.items()
     }
 
 
-def named_splits(names: list[str], split: str) -> list[str]:
+def named_splits(names: list[str], split: str, data: TaskData) -> list[str]:
     """The names that fit `split` best: itself, those that start with it, those that end with it.
 
     So `dev` finds `dev-v2.0.json` or `cmrc_dev.json`, but never `bert_dev_predictions.json`.
@@ -93,13 +93,15 @@ def named_splits(names: list[str], split: str) -> list[str]:
     wanted = _words(split)
     words = {name: _words(name.split(".")[0]) for name in names}
     starting = [name for name in names if wanted and words[name][: len(wanted)] == wanted]
-    return starting or [name for name in names if wanted and words[name][-len(wanted) :] == wanted]
+    ending = [name for name in names if wanted and words[name][-len(wanted) :] == wanted]
+    dotted = [name for name in names if wanted in map(_words, name.split(".")[1:])]
+    return starting or ending or dotted * data.has_any_file_names
 
 
 def reported_splits(names: list[str], data: LabelledData) -> list[str]:
     if data.test_split:
-        return named_splits(names, data.test_split)
-    return named_splits(names, "test") or named_splits(names, "dev")
+        return named_splits(names, data.test_split, data)
+    return named_splits(names, "test", data) or named_splits(names, "dev", data)
 
 
 def subset_in(text: str, data: TaskData) -> str:
@@ -113,18 +115,18 @@ def _words(text: str) -> list[str]:
     return ["dev" if word in _DEV_NAMES else word for word in words]
 
 
-def _entries(folder: Path) -> list[Path]:
+def _entries(folder: Path, data: TaskData) -> list[Path]:
     visible = [each for each in sorted(folder.iterdir()) if not each.name.startswith((".", "__"))]
-    return [each for each in visible if each.is_dir() or _is_data(each)]
+    return [each for each in visible if each.is_dir() or _is_data(each, data)]
 
 
-def _is_data(file: Path) -> bool:
+def _is_data(file: Path, data: TaskData) -> bool:
     is_about_data = file.name.casefold().startswith(("readme", "license", "licence"))
-    return content_suffix(file) in _DATA_SUFFIXES and not is_about_data
+    return (data.has_any_file_names or content_suffix(file) in _DATA_SUFFIXES) and not is_about_data
 
 
-def _named(entries: list[Path], split: str) -> list[Path]:
-    names = named_splits([entry.name for entry in entries], split)
+def _named(entries: list[Path], data: LabelledData) -> list[Path]:
+    names = named_splits([entry.name for entry in entries], data.train_split, data)
     return [entry for entry in entries if entry.name in names]
 
 
@@ -133,11 +135,11 @@ def _reported(entries: list[Path], data: LabelledData) -> list[Path]:
     return [entry for entry in entries if entry.name in names]
 
 
-def _data_files(entry: Path, key: str) -> list[Path]:
+def _data_files(entry: Path, key: str, data: TaskData) -> list[Path]:
     if entry.is_file():
         return [entry]
     # Not resolved: a file's subset and format are told by the name that it has here.
-    below = (file for file in sorted(entry.rglob("*")) if file.is_file() and _is_data(file))
+    below = (file for file in sorted(entry.rglob("*")) if file.is_file() and _is_data(file, data))
     files = [
         file
         for file in below

@@ -4,84 +4,61 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lm_ablate.errors import InputError
 from lm_ablate.evals import groups
-from lm_ablate.evals.examples import (
-    FORMAT,
-    RECORD_FILE,
-    Reading,
-    Splits,
-    examples_id,
-    write_examples,
-)
-from lm_ablate.evals.options import EvalOptions, LabelledData, Recipe, TaskData
-from lm_ablate.evals.readers.choice import read_choice
-from lm_ablate.evals.readers.classification import read_classification
-from lm_ablate.evals.readers.minimal_pairs import read_minimal_pairs
+from lm_ablate.evals.examples import Reading, Splits, write_task
+from lm_ablate.evals.kinds import KINDS, EvalKind
+from lm_ablate.evals.options import CustomData, LabelledData, Recipe, TaskData
 from lm_ablate.evals.readers.rows import Source
-from lm_ablate.evals.readers.span import read_span
-from lm_ablate.evals.readers.word_pairs import read_word_pairs
-from lm_ablate.evals.standing import judge
+from lm_ablate.evals.standing import Standing, judge
 from lm_ablate.evals.task_files import is_archive, reported_splits, split_files, task_path
-from lm_ablate.storage import write_record
 
 if TYPE_CHECKING:
     from lm_ablate.objectives.base import Objective
 
-_READERS: dict[str, Callable[[dict[str, list[Source]], Any], Reading]] = {
-    "classification": read_classification,
-    "span": read_span,
-    "choice": read_choice,
-    "blimp": read_minimal_pairs,
-    "wordsim": read_word_pairs,
-}
-
 
 def prepare_task(
-    name: str, kind: str, data: TaskData, folder: Path, reading: Reading | None = None
+    name: str, kind: str, data: TaskData, folder: Path, own: EvalKind | None = None
 ) -> None:
     """Read and check every example, and store `train`, `validation` and the reported `test`."""
-    reading = reading or read_task(name, kind, data)
+    reading = read_task(name, kind, data, own)
+    splits, standing = divide_task(name, reading, data)
+    facts = {"kind": kind, "subsets": data.subsets, "main_subset": data.main_subset}
+    write_task(folder, name, splits, facts | asdict(standing) | reading.facts)
+
+
+def divide_task(name: str, reading: Reading, data: TaskData) -> tuple[Splits, Standing]:
     whole = _divide(name, reading.splits, data)
-    most_train = data.train_examples if isinstance(data, LabelledData) else None
+    most = {"train": data.train_examples} if isinstance(data, LabelledData) else {}
     splits = {
-        split: groups.cap(
-            examples, most_train if split == "train" else data.test_examples, evenly=kind == "blimp"
-        )
-        for split, examples in whole.items()
+        split: groups.cap(each, most.get(split, data.test_examples), evenly=data.is_capped_evenly)
+        for split, each in whole.items()
     }
-    for split, examples in splits.items():
-        write_examples(folder / f"{split}.parquet", examples)
     standing = judge(data, reading.splits, whole, splits)
     standing.notes = list(dict.fromkeys(standing.notes + reading.notes))
-    record = {
-        "name": name,
-        "kind": kind,
-        **asdict(standing),
-        "sizes": {split: len(examples) for split, examples in splits.items()},
-        "examples_ids": {split: examples_id(examples) for split, examples in splits.items()},
-        "subsets": data.subsets,
-        "main_subset": data.main_subset,
-        **reading.facts,
-    }
-    write_record(folder / RECORD_FILE, record, FORMAT)
+    return splits, standing
 
 
-def read_task(name: str, kind: str, data: TaskData) -> Reading:
-    """The examples as the files divide them."""
+def read_task(name: str, kind: str, data: TaskData, own: EvalKind | None = None) -> Reading:
+    """The examples as the files divide them. `own` is the record of a user's kind."""
+    read = (own or KINDS[kind]).read
+    assert read is not None
+    if isinstance(data, CustomData):  # Its class finds its own files.
+        return read({}, data)
     with _unpacked(task_path(name, data)) as path:
         root = path if path.is_dir() else path.parent
         sources = {
             split: [Source(f, f.relative_to(root).as_posix(), f"evals.{name}", data) for f in files]
             for split, files in split_files(name, data, path).items()
         }
-        reading = _READERS[kind](sources, data)
+        found = read(sources, data)
+        reading = found if isinstance(found, Reading) else Reading(found)
         for split, examples in reading.splits.items():
             if not examples:
                 raise InputError(f"{sources[split][0].path} holds no examples.")
@@ -90,14 +67,13 @@ def read_task(name: str, kind: str, data: TaskData) -> Reading:
                 example.subset = example.subset or data.main_subset or ""
     if isinstance(data, LabelledData) and not data.test_split and not data.test_share:
         reported = reported_splits(list(Path(sources["test"][0].name).parts), data)[0]
-        reading.notes.append(f"The reported split is '{reported.partition('.')[0]}'.")
+        shown = reported if data.has_any_file_names else reported.partition(".")[0]
+        reading.notes.append(f"The reported split is '{shown}'.")
     return reading
 
 
-def check_fit(model: "Objective", options: EvalOptions) -> None:
+def check_fit(model: "Objective", options: Recipe) -> None:
     """Refuse, before any training, what fine-tuning could not do with this model."""
-    if not isinstance(options, Recipe):
-        return
     longest = model.backbone.longest_input()
     if longest is not None and options.length > longest:
         raise InputError(

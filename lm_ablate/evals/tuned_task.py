@@ -3,14 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lm_ablate.backbones.base import States
 from lm_ablate.evals.batches import Numbers
 from lm_ablate.evals.examples import Example, TaskFolder
-from lm_ablate.evals.inputs import Batch, Framing
+from lm_ablate.evals.inputs import Batch, Framing, Tokens, framed_length, trimmed
 from lm_ablate.evals.options import Recipe
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.objectives.base import Objective
@@ -57,9 +59,42 @@ class TunedTask(ABC, Generic[Options, Head, Item]):
     def losses(self, head: Head, states: States, batch: Batch) -> Tensor:
         """(items,)"""
 
+    def count(self, batch: Batch) -> Tensor | None:
+        """What the summed losses are divided by, if not the number of items."""
+        return None
+
     @abstractmethod
     def predictions(self, head: Head, states: States, batch: Batch) -> Tensor:
         """(items, ...)"""
 
     @abstractmethod
     def outcome(self, split: str, head: Head, predict: Predict[Item]) -> Outcome: ...
+
+
+class Labelled(NamedTuple):
+    texts: list[Tokens]
+    label: Tensor
+
+
+class PooledTask(TunedTask[Options, Head, Labelled]):
+    """One whose head reads a text or a pair at CLS."""
+
+    @abstractmethod
+    def labels_of(self, examples: Sequence[Example]) -> Tensor: ...
+
+    def items(self, examples: Sequence[Example]) -> list[Labelled]:
+        tokens = self.framing.encode(text for example in examples for text in example.texts)
+        return [
+            Labelled(trimmed([tokens[text] for text in example.texts], self.options.length), label)
+            for example, label in zip(examples, self.labels_of(examples), strict=True)
+        ]
+
+    def lengths(self, items: Sequence[Labelled]) -> Numbers:
+        return np.array([framed_length(item.texts) for item in items])
+
+    def batch(self, items: Sequence[Labelled]) -> Batch:
+        problem = self.framing.problem([item.texts for item in items], only_cls=True)
+        return Batch(problem, {"labels": torch.stack([item.label for item in items])})
+
+    def predictions(self, head: Head, states: States, batch: Batch) -> Tensor:
+        return head(states.pooled).float()

@@ -1,16 +1,16 @@
 """Whether the cosines of a model's token vectors rank pairs of words as people do."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 from lm_ablate.errors import InputError
-from lm_ablate.evals.examples import Example, TaskFolder
+from lm_ablate.evals.correlation import spearman_by_example
+from lm_ablate.evals.examples import Example
+from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import WordsimOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.objectives.base import Objective
@@ -19,14 +19,9 @@ from lm_ablate.text.tokenizer import WORD_MARK, Tokenizer
 
 _FEWEST_PAIRS = 4
 
-Floats = NDArray[np.float64]
 
-
-def score_wordsim(
-    model: Objective, options: WordsimOptions, task_folder: Path, split: str
-) -> Outcome:
-    folder = TaskFolder(task_folder)
-    pairs = folder.scored_examples(split)
+def score_wordsim(model: Objective, options: WordsimOptions, material: Material) -> Outcome:
+    pairs = material.examples
     tokens, is_whole, is_scored = _cover(model.tokenizer, pairs, options)
     table = model.encoder().embedding.weight.detach().double().cpu()
     vectors = {word: table[ids].mean(0) for word, ids in tokens.items() if ids}
@@ -48,7 +43,7 @@ def score_wordsim(
         groups=[pair.group for pair in pairs],
         predictions=[f"{cosine:.6f}" if cosine == cosine else "" for cosine in cosines],
         values={"spearman": correlations, "coverage": np.where(is_whole, 100.0, 0.0)},
-        examples_id=digest([folder.examples_id(split), is_scored.tolist()]),
+        examples_id=digest([material.examples_id, is_scored.tolist()]),
         trivial={"spearman": 0.0},
         notes=[note],
     )
@@ -74,25 +69,3 @@ def _cover(
             "a correlation. Raise tokenizer.vocab_size, or set the eval's split_words=true."
         )
     return tokens, is_whole, is_scored
-
-
-def spearman_by_example(first: Floats, second: Floats) -> Floats:
-    """Values whose mean is the correlation, and whose spread is its jackknife error.
-
-    So the report's statistics, which are for means, hold for it too.
-    """
-    sides = [(values, rankdata(values)) for values in (first, second)]
-    without = np.array(
-        [
-            _correlation(*(np.delete(r - (np.sign(v - v[n]) + 1) / 2, n) for v, r in sides))
-            for n in range(len(first))
-        ]
-    )
-    whole = _correlation(sides[0][1], sides[1][1])
-    return whole + (len(first) - 1) * (without.mean() - without)
-
-
-def _correlation(first: Floats, second: Floats) -> float:
-    """0 if either is constant."""
-    first, second = first - first.mean(), second - second.mean()
-    return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) or 1))

@@ -74,6 +74,11 @@ class Objective(Rebuildable, Learner):
     def can_hide(self) -> bool:
         return type(self).hide is not Objective.hide
 
+    @property
+    def likelihood(self) -> str:
+        """What its loss on a whole text is: "exact", a "bound" or a "pseudo"-likelihood."""
+        return "pseudo" if self.sees_both_sides else "exact"
+
     def posers(self) -> list[tuple[float, Poser]]:
         """Each kind of problem that training meets, with its share of the steps."""
         return [(1.0, self.pose)]

@@ -15,6 +15,8 @@ class DiffusionLM(Objective):
     an upper bound on the text's negative log-likelihood for each token.
     """
 
+    likelihood = "bound"
+
     def pose(self, window: Window) -> Problem:
         size = (~window.special).sum(1, keepdim=True)
         count = 1 + (window.random("noise level", 1) * size).long()

@@ -70,6 +70,10 @@ class Mixture(Objective):
         return self.parts[-1].can_hide
 
     @property
+    def likelihood(self) -> str:
+        return self.parts[-1].likelihood
+
+    @property
     def cls_first(self) -> bool:
         return self.parts[-1].cls_first
 

@@ -1,18 +1,19 @@
 """Each column of a study's table: the arms' scores, and a verdict on every comparison."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from lm_ablate.evals.outcome import read_example_values
+from lm_ablate.evals.metric import Metric
 from lm_ablate.report.contrasts import Contrast, arm_contrasts, grid_contrasts, slope_contrasts
-from lm_ablate.report.estimate import Interval, estimate_interval
+from lm_ablate.report.estimate import FEWEST_SEEDS, Interval, estimate_interval, has_example_data
+from lm_ablate.report.floors import floor_of
 from lm_ablate.report.pooling import Pool, pool_noise
 from lm_ablate.report.samples import Reader, Sample, collect_samples
+from lm_ablate.report.stuck import stuck_arms
+from lm_ablate.study.outcomes import read_examples
 from lm_ablate.study.results import ArmInfo, EvalInfo, StudyResults
-
-FEWEST_SEEDS = 3
 
 
 class Verdict(StrEnum):
@@ -23,6 +24,7 @@ class Verdict(StrEnum):
     UNRESOLVED = "not resolved"
     # The rest are reasons for giving none.
     FEW_SEEDS = "too few seeds"
+    STUCK = "stuck run"
     NO_EXAMPLES = "no example data"
     SAME_RUNS = "same runs"
     INCOMPARABLE = "not comparable"
@@ -59,50 +61,55 @@ class Column:
     differences: list[Effect]  # In the order of `arm_contrasts`.
     grid_effects: list[Effect]  # In the order of `grid_contrasts`.
     slopes: list[Effect] = field(default_factory=list)  # In the order of `slope_contrasts`.
+    floor: str = ""  # What no arm clears, if the column is at its floor.
+
+    @property
+    def measure(self) -> Metric:
+        return self.eval.measures[self.metric]
 
     @property
     def key(self) -> str:
         return f"{self.eval.name}.{self.metric}"
 
 
-def lower_is_better(metric: str) -> bool:
-    return "loss" in metric
-
-
-def analyse(results: StudyResults, read: Reader = read_example_values) -> list[Column]:
+def analyse(results: StudyResults, read: Reader = read_examples) -> list[Column]:
     arms = {arm.name: arm for arm in results.arms}
     parts = [find(results.arms) for find in (arm_contrasts, grid_contrasts, slope_contrasts)]
     # One family for all tables, or a grid would have several chances at a false verdict.
     family = [contrast for part in parts for contrast in part]
-    columns = []
+    stuck, columns = stuck_arms(results), []
     for info in results.evals:
         for metric, samples in collect_samples(results, info, read).items():
-            effects = iter(_judge(family, arms, info.name, metric, samples, _pools(samples)))
+            pools = _pools(samples, stuck)
+            effects = iter(_judge(family, arms, info, metric, samples, pools, stuck))
             if not samples and any(run.eval == info.name for run in results.measurements):
                 effects = (Effect(contrast, Verdict.ABSENT) for contrast in family)
             by_part = [[next(effects) for _ in part] for part in parts]
-            columns.append(Column(info, metric, samples, *by_part))
+            differences, grid_effects, slopes = by_part
+            floor = floor_of(results.arms, samples, pools, info.measures[metric])
+            columns.append(Column(info, metric, samples, differences, grid_effects, slopes, floor))
     return columns
 
 
-def _pools(samples: Mapping[str, Sample]) -> dict[object, Pool]:
+def _pools(samples: Mapping[str, Sample], stuck: Collection[str]) -> dict[object, Pool]:
     """Scores on different problems are on different scales, so each problem has its own pool."""
     by_problem: dict[object, dict[str, Sample]] = defaultdict(dict)
     for arm, sample in samples.items():
-        by_problem[sample.problem][arm] = sample
+        by_problem[sample.problem] |= {} if arm in stuck else {arm: sample}
     return {problem: pool_noise(members) for problem, members in by_problem.items()}
 
 
 def _judge(
     family: Sequence[Contrast],
     arms: Mapping[str, ArmInfo],
-    eval_name: str,
+    info: EvalInfo,
     metric: str,
     samples: Mapping[str, Sample],
     pools: Mapping[object, Pool],
+    stuck: Collection[str],
 ) -> list[Effect]:
     obstacles = [
-        _obstacle([arms[name] for name in contrast.weights], eval_name, metric, samples)
+        _obstacle([arms[name] for name in contrast.weights], info.name, metric, samples, stuck)
         for contrast in family
     ]
     # Comparisons that are still to come count too, or an early look would be an easier test.
@@ -123,13 +130,17 @@ def _judge(
             continue
         pool = pools[samples[next(iter(contrast.weights))].problem]
         interval = estimate_interval(contrast.weights, samples, pool, len(asked))
-        verdict = _verdict(contrast, metric, difference, interval)
+        verdict = _verdict(contrast, info.measures[metric], difference, interval)
         effects.append(Effect(contrast, verdict, difference, interval))
     return effects
 
 
 def _obstacle(
-    arms: Sequence[ArmInfo], eval_name: str, metric: str, samples: Mapping[str, Sample]
+    arms: Sequence[ArmInfo],
+    eval_name: str,
+    metric: str,
+    samples: Mapping[str, Sample],
+    stuck: Collection[str],
 ) -> Verdict | None:
     """Why these arms get no verdict, if they do not."""
     if any(eval_name in arm.skipped_evals for arm in arms):
@@ -139,7 +150,7 @@ def _obstacle(
     if any(arm.name not in samples for arm in arms):
         return Verdict.MISSING
     found = [samples[arm.name] for arm in arms]
-    if len({examples for sample in found for examples in sample.problem[1]}) > 1:
+    if len({question for sample in found for question in sample.problem[1]}) > 1:
         return Verdict.INCOMPARABLE
     if not all(sample.finite for sample in found):
         return Verdict.NOT_FINITE
@@ -147,15 +158,14 @@ def _obstacle(
         return Verdict.SAME_RUNS
     if any(len(sample.seeds) < FEWEST_SEEDS for sample in found):
         return Verdict.FEW_SEEDS
-    widths = {s.influence.shape[1] if s.influence is not None else None for s in found}
-    if None in widths or len(widths) > 1 or any(s.effective_groups <= 1 for s in found):
-        return Verdict.NO_EXAMPLES
-    return None
+    if any(arm.name in stuck for arm in arms):
+        return Verdict.STUCK
+    return None if has_example_data(found) else Verdict.NO_EXAMPLES
 
 
-def _verdict(contrast: Contrast, metric: str, difference: float, interval: Interval) -> Verdict:
+def _verdict(contrast: Contrast, measure: Metric, difference: float, interval: Interval) -> Verdict:
     if not abs(difference) > interval.half_width:
         return Verdict.UNRESOLVED
     if contrast.kind == "interaction":
         return Verdict.POSITIVE if difference > 0 else Verdict.NEGATIVE
-    return Verdict.BETTER if (difference < 0) == lower_is_better(metric) else Verdict.WORSE
+    return Verdict.BETTER if (difference < 0) == measure.lower_is_better else Verdict.WORSE

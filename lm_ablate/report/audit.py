@@ -55,6 +55,8 @@ def audit_study(results: StudyResults) -> list[Audit]:
         changes = changed_settings(baseline.settings, arm.settings, skipped)
         new, old = mean_costs(results, contrast.subject), mean_costs(results, contrast.against)
         warnings = _factor_warnings(changes) + _compute_warnings(old, new, HELD[results.hold])
+        if arm.is_control or baseline.is_control:  # It is meant to lack all that training gives.
+            warnings = []
         audits.append(Audit(contrast, changes, new, old, warnings))
     return audits
 

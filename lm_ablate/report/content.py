@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from lm_ablate.report import audit, tables, wording
 from lm_ablate.report.analysis import Column, analyse
 from lm_ablate.report.health import Flag, check_health
+from lm_ablate.report.instruments import instruments_table
 from lm_ablate.report.layout import Table
 from lm_ablate.report.published import published_table
+from lm_ablate.report.rates import rates_table
 from lm_ablate.report.theory import theory_table
 from lm_ablate.report.tuning import tuning_table
 from lm_ablate.study.results import StudyResults
@@ -52,6 +54,8 @@ def build_report(results: StudyResults) -> Report:
         tables.slopes_table(columns, flagged),
         published_table(results, columns),
         theory_table(results, columns),
+        rates_table(results),
+        instruments_table(results, columns),
         audit.settings_table(audits),
         audit.costs_table(results, audits),
         tuning_table(results.tunings),

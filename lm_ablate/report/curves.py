@@ -10,13 +10,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from lm_ablate.report import wording
-from lm_ablate.report.drawing import COLOURS, Drawing, draw, legend_beside
+from lm_ablate.report.drawing import Drawing, draw, legend_beside, line_style
 from lm_ablate.study.results import Pretraining, StudyResults
 
 MOST_POINTS = 30  # Keeps the files small.
 _LOSSES = {"validation_loss": "Validation loss", "train_loss": "Training loss"}
-_DASHES = ("-", "--", "-.", ":")
-_MARKERS = "os^Dv<>PXp*"
 
 
 @dataclass(frozen=True)
@@ -68,21 +66,17 @@ def _figure(rows: Mapping[str, Mapping[int, Band]], names: Sequence[str]) -> Fig
     for pair, (title, bands) in zip(grid, rows.items(), strict=True):
         pair[0].set_ylabel(f"{title} (nats)")
         for index, band in bands.items():
-            colour = COLOURS[index % len(COLOURS)]
+            style = line_style(index)
             for axes, x in zip(pair, (band.tokens, band.flops), strict=True):
                 if len(band.losses) > 1:
                     low, high = band.losses.min(axis=0), band.losses.max(axis=0)
-                    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+                    axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
                 stride = math.ceil(len(x) / 5)
                 (handles[index],) = axes.plot(
                     x,
                     band.losses.mean(axis=0),
-                    color=colour,
-                    linestyle=_DASHES[index % len(_DASHES)],
-                    linewidth=1.1,
-                    marker=_MARKERS[index % len(_MARKERS)],
-                    markersize=3.5,
                     markevery=(index % stride, stride),
+                    **style,
                 )
     for axes in grid.flat:
         axes.grid()

@@ -21,6 +21,8 @@ from lm_ablate.storage import atomic_file
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7f7f7f")
+_DASHES = ("-", "--", "-.", ":")
+_MARKERS = "os^Dv<>PXp*"
 _FONT = "DejaVu Sans"  # Comes with Matplotlib.
 _STYLE: dict[str, Any] = {
     "font.size": 8,
@@ -67,6 +69,17 @@ def panels(count: int) -> tuple[Figure, list[Axes]]:
         axes.grid()
         axes.set_axisbelow(True)
     return figure, found
+
+
+def line_style(number: int) -> dict[str, Any]:
+    """That of the study's arm with this number, in every figure."""
+    return {
+        "color": COLOURS[number % len(COLOURS)],
+        "linestyle": _DASHES[number % len(_DASHES)],
+        "linewidth": 1.1,
+        "marker": _MARKERS[number % len(_MARKERS)],
+        "markersize": 3.5,
+    }
 
 
 def legend_beside(figure: Figure, keys: Sequence[tuple[Artist, str]]) -> None:

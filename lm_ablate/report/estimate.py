@@ -17,6 +17,7 @@ from lm_ablate.report.samples import Sample
 
 ALPHA = 0.05
 POWER = 0.80
+FEWEST_SEEDS = 3
 # Equal scores can differ in their last bits, which must not count as a difference.
 _RELATIVE_ROUNDING = 1e-9
 
@@ -40,6 +41,11 @@ class Interval:
     def detectable(self) -> float:
         """The true difference that would get a verdict four times in five."""
         return float(special.nctdtrinc(self.freedom, 1 - POWER, self.critical)) * self.error
+
+
+def has_example_data(samples: Sequence[Sample]) -> bool:
+    widths = {s.influence.shape[1] if s.influence is not None else None for s in samples}
+    return None not in widths and len(widths) == 1 and all(s.effective_groups > 1 for s in samples)
 
 
 def estimate_interval(

@@ -30,7 +30,7 @@ def draw_forest(name: str, panels: Sequence[Panel]) -> Drawing | None:
     if not shown:
         return None
     labels = [wording.one_line(effect.contrast.label) for effect in shown[0][1]]
-    titles = [column.eval.title + column.metric for column, _ in shown]
+    titles = [wording.panel_title(column) for column, _ in shown]
     return draw(name, lambda: _figure(shown, labels), labels + titles)
 
 

@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 
+from lm_ablate.evals.options import FEWEST_STEPS
 from lm_ablate.report import wording
-from lm_ablate.report.analysis import Column, lower_is_better
-from lm_ablate.report.estimate import ALPHA
-from lm_ablate.study.results import ArmInfo, Hole, StudyResults
+from lm_ablate.report.analysis import Column
+from lm_ablate.report.floors import clears_trivial
+from lm_ablate.report.rates import end_of_list, rate_choices
+from lm_ablate.report.stuck import UNIGRAM_MARGIN, near_unigram
+from lm_ablate.study.results import ArmInfo, EvalInfo, Hole, StudyResults
 
-# A masked LM that has learnt only to copy its unmasked targets is about 8% below unigram.
-UNIGRAM_MARGIN = 0.10
 FEW_GROUPS = 20
+_TOKENIZER = ("tokenizer.", "pretrained")
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,19 @@ def check_health(results: StudyResults, columns: Sequence[Column]) -> list[Flag]
         for arm in results.arms:
             if arm.name in column.samples:
                 findings += [*_unusable(arm, column), *_trivial(results, arm, column)]
+    for info in results.evals:
+        keys = tuple(column.key for column in columns if column.eval is info)
+        for arm in results.arms:
+            findings += [*_collapsed(results, arm, info, keys), *_fine_tuning(results, arm, info)]
     findings += [f for arm in results.arms for f in _one_model(results, arm)]
     flags = _merge(findings, [arm.name for arm in results.arms])
-    return [*flags, *_few_groups(columns), *_mixed_versions(results)]
+    return [
+        *flags,
+        *_floors(columns),
+        *_other_words(results, columns),
+        *_few_groups(columns),
+        *_mixed_versions(results),
+    ]
 
 
 def _merge(findings: Iterable[_Finding], names: Sequence[str]) -> Iterator[Flag]:
@@ -96,13 +107,7 @@ def _stopped(results: StudyResults, arm: ArmInfo, columns: Sequence[Column]) -> 
 
 
 def _at_unigram_loss(results: StudyResults, columns: Sequence[Column]) -> Iterator[_Finding]:
-    stuck = [
-        run
-        for run in results.measurements
-        if run.eval == "heldout" and "loss" in run.trivial
-        if (loss := run.scores.get("loss")) is not None
-        if loss > (1 - UNIGRAM_MARGIN) * run.trivial["loss"]
-    ]
+    stuck = near_unigram(results)
     # Each objective has its own targets, and so its own unigram loss.
     losses = sorted(run.trivial["loss"] for run in stuck)
     unigram = " to ".join(dict.fromkeys(f"{loss:.3f}" for loss in losses[:1] + losses[-1:]))
@@ -131,23 +136,67 @@ def _trivial(results: StudyResults, arm: ArmInfo, column: Column) -> Iterator[_F
         if (run.arm, run.eval) == (arm.name, column.eval.name) and metric in run.trivial
         if (score := run.scores.get(metric)) is not None
     ]
-    if not runs or not sample.finite or column.key == "heldout.loss":
+    if sample.trivial is None or not sample.finite or column.key == "heldout.loss":
         return
-    sign = -1 if lower_is_better(metric) else 1
-    baseline = float(np.mean(sorted(trivial for _, _, trivial in runs)))
-    error = 0.0 if sample.influence is None else np.linalg.norm(sample.influence.mean(axis=0))
-    noise = special.stdtrit(max(sample.effective_groups - 1, 1), 1 - ALPHA / 2) * error
-    if sign * (sample.mean - baseline) <= noise:
+    if not clears_trivial(sample, column.measure):
         detail = ""
-    elif seeds := [seed for seed, score, trivial in runs if sign * (score - trivial) <= 0]:
+    elif seeds := [seed for seed, *scores in runs if column.measure.gain(*scores) <= 0]:
         detail = f"a run of {wording.seed_list(seeds)}"
     else:
         return
     headline = (
         f"{wording.column_name(column)} is not clearly better than the trivial baseline, "
-        f"{wording.score(baseline, metric)}"
+        f"{wording.score(sample.trivial, column.measure)}"
     )
     yield _Finding("trivial", headline, arm.name, detail, (column.key,))
+
+
+def _collapsed(
+    results: StudyResults, arm: ArmInfo, info: EvalInfo, keys: tuple[str, ...]
+) -> Iterator[_Finding]:
+    runs = (run for run in results.measurements if (run.arm, run.eval) == (arm.name, info.name))
+    if seeds := [run.seed for run in runs if run.details.get("sole_answer") is not None]:
+        headline = f"{info.title} collapsed to one answer"
+        yield _Finding("collapsed", headline, arm.name, _unless_all(seeds, arm), keys)
+
+
+def _fine_tuning(results: StudyResults, arm: ArmInfo, info: EvalInfo) -> Iterator[_Finding]:
+    choices = rate_choices(results, arm.name, info.name)
+    for end in ("lowest", "highest"):
+        if seeds := [run.seed for run in choices if end_of_list(run.details["rate_choice"]) == end]:
+            headline = f"{info.title} chose the {end} rate of its list"
+            advice = "A better one may lie beyond it: extend the list."
+            yield _Finding("rate", headline, arm.name, _unless_all(seeds, arm), advice=advice)
+    runs = (run for run in results.measurements if (run.arm, run.eval) == (arm.name, info.name))
+    for steps in sorted({run.details.get("steps", 0) for run in runs}):
+        if 0 < steps < FEWEST_STEPS:
+            headline = f"{info.title} was fine-tuned for only {wording.counted(steps, 'step')}"
+            yield _Finding("few steps", headline, arm.name)
+
+
+def _floors(columns: Sequence[Column]) -> Iterator[Flag]:
+    names = defaultdict(list)
+    for column in (column for column in columns if column.floor):
+        names[column.floor].append(wording.column_name(column))
+    for floor, found in names.items():
+        yield Flag("floor", f"No arm clears {floor} on {', '.join(found)}.")
+
+
+def _other_words(results: StudyResults, columns: Sequence[Column]) -> Iterator[Flag]:
+    """Hidden words are as many masks as they have tokens, which gives their length away."""
+    tokenizers = {
+        arm.name: repr([item for item in arm.settings.items() if item[0].startswith(_TOKENIZER)])
+        for arm in results.arms
+    }
+    for column in columns:
+        pseudo = [arm for arm, sample in column.samples.items() if sample.scorer == "pseudo"]
+        if len({tokenizers[arm] for arm in pseudo}) > 1:
+            yield Flag(
+                "pseudo",
+                f"{wording.column_name(column)} compares pseudo-likelihoods across tokenizers. The "
+                "number of masks tells a model how many tokens a word has, which is worth more "
+                "with a small vocabulary.",
+            )
 
 
 def _unusable(arm: ArmInfo, column: Column) -> Iterator[_Finding]:

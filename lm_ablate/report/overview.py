@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from lm_ablate.evals.metric import Metric
 from lm_ablate.report import tables, wording
-from lm_ablate.report.analysis import FEWEST_SEEDS, Column, Effect, Verdict
+from lm_ablate.report.analysis import Column, Effect, Verdict
 from lm_ablate.report.content import Report
+from lm_ablate.report.estimate import FEWEST_SEEDS
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.study.results import ArmInfo
 
@@ -68,17 +70,17 @@ def _short_name(baseline: ArmInfo, arm: ArmInfo) -> str:
 
 
 def _row(label: str, effects: Sequence[Effect], columns: Sequence[Column]) -> list[Cell]:
-    cells = [Cell(_text(e, column.metric)) for e, column in zip(effects, columns, strict=True)]
+    cells = [Cell(_text(e, column.measure)) for e, column in zip(effects, columns, strict=True)]
     return [Cell(label), *cells]
 
 
-def _text(effect: Effect, metric: str) -> str:
+def _text(effect: Effect, measure: Metric) -> str:
     if effect.difference is None:
         return effect.verdict
-    difference = wording.score(effect.difference, metric, signed=True)
+    difference = wording.score(effect.difference, measure, signed=True)
     if effect.interval is None:
         return f"{difference} {effect.verdict}".removesuffix(f" {Verdict.FEW_SEEDS}")
-    reach = wording.score(effect.interval.half_width, metric)
+    reach = wording.score(effect.interval.half_width, measure)
     return f"{difference} ±{reach} {_MARKS[effect.verdict]}"
 
 

@@ -21,7 +21,7 @@ def published_table(results: StudyResults, columns: Sequence[Column]) -> Table |
     rows = []
     for arm in results.arms:
         if arm.name in paper.scores:
-            compared = [e.contrast for e in shown[0].differences if e.contrast.subject == arm.name]
+            compared = [effect.contrast for effect in _effects_of(paper, arm.name, shown[0])]
             label = Cell(arm.name, tuple(f"vs {contrast.against}" for contrast in compared))
             rows.append([label, *(_cell(paper, arm.name, column) for column in shown)])
     legend = [
@@ -43,20 +43,25 @@ def _notices(paper: Published, columns: Sequence[Column]) -> list[str]:
     return [" ".join([lead, *reasons])] if reasons else []
 
 
+def _effects_of(paper: Published, arm: str, column: Column) -> list[Effect]:
+    own = (effect for effect in column.differences if effect.contrast.subject == arm)
+    return [effect for effect in own if effect.contrast.against in paper.scores]
+
+
 def _cell(paper: Published, arm: str, column: Column) -> Cell:
     sample, theirs = column.samples.get(arm), paper.scores[arm].get(column.key)
-    ours = wording.score(sample.mean, column.metric) if sample else wording.ABSENT
-    published = wording.ABSENT if theirs is None else wording.score(theirs, column.metric)
-    effects = [effect for effect in column.differences if effect.contrast.subject == arm]
+    ours = wording.score(sample.mean, column.measure) if sample else wording.ABSENT
+    published = wording.ABSENT if theirs is None else wording.score(theirs, column.measure)
+    effects = _effects_of(paper, arm, column)
     return Cell(f"{ours} / {published}", tuple(_signs(paper, e, column) for e in effects))
 
 
 def _signs(paper: Published, effect: Effect, column: Column) -> str:
     new = paper.scores[effect.contrast.subject].get(column.key)
-    old = paper.scores.get(effect.contrast.against, {}).get(column.key)
+    old = paper.scores[effect.contrast.against].get(column.key)
     theirs = None if new is None or old is None else new - old
     text = " / ".join(
-        wording.ABSENT if value is None else wording.score(value, column.metric, signed=True)
+        wording.ABSENT if value is None else wording.score(value, column.measure, signed=True)
         for value in (effect.difference, theirs)
     )
     if theirs is None or effect.difference is None:

@@ -25,9 +25,14 @@ class Sample:
     # score. None if the per-example values are unreadable or differ in their examples.
     influence: NDArray[np.float64] | None
     effective_groups: float  # Less than the number of groups if they differ in size.
-    problem: tuple[str | None, frozenset[str]]  # Only equal problems can be compared.
+    problem: tuple[str | None, frozenset[tuple[str, str]]]  # Only equal ones can be compared.
     models: tuple[str, ...]  # The pre-training stage of each seed.
     runs: tuple[str, ...]  # The eval stages.
+    trivial: float | None = None  # The score without a model.
+
+    @property
+    def scorer(self) -> str:
+        return ", ".join(sorted({scorer for _, scorer in self.problem[1] if scorer}))
 
     @property
     def mean(self) -> float:
@@ -49,11 +54,14 @@ class Sample:
 
 def group_influence(examples: ExampleValues, metric: str) -> tuple[NDArray[np.float64], float]:
     """How far leaving out each group moves the score, and the effective number of groups."""
-    values = examples.values[metric]
-    present = ~np.isnan(values) & (examples.weights > 0)
-    weights = np.where(present, examples.weights, 0.0)
-    sizes = np.bincount(examples.groups, weights)
-    totals = np.bincount(examples.groups, weights * np.where(present, values, 0.0))
+    present = ~np.isnan(examples.values[metric])
+    values = examples.values[metric][present]
+    weights = examples.own_weights.get(metric, examples.weights)[present]
+    # Numbered anew, since two arms may agree on this metric's examples and not on the others.
+    _, firsts, groups = np.unique(examples.groups[present], return_index=True, return_inverse=True)
+    groups = firsts.argsort().argsort()[groups]
+    sizes = np.bincount(groups, weights)
+    totals = np.bincount(groups, weights * np.where(weights > 0, values, 0.0))
     used = sizes > 0
     count = int(used.sum())
     influence = np.zeros(len(sizes))
@@ -105,10 +113,11 @@ def _sample(
     for row, run in enumerate(runs):
         rows_of_seed[run.seed].append(row)
     scores = [run.scores[metric] or 0.0 for run in runs]
-    examples_ids = frozenset(run.examples_id for run in runs)
+    questions = frozenset(run.question(metric) for run in runs)
+    trivial = sorted(run.trivial[metric] for run in runs if metric in run.trivial)
     found = [group_influence(e, metric) for e in examples if e and metric in e.values]
     influence, groups = None, 0.0
-    if len(found) == len(runs) and len(examples_ids) == len({len(row) for row, _ in found}) == 1:
+    if len(found) == len(runs) and len(questions) == len({len(row) for row, _ in found}) == 1:
         by_run = np.stack([row for row, _ in found])
         influence = np.stack([by_run[rows].mean(axis=0) for rows in rows_of_seed.values()])
         groups = min(count for _, count in found)
@@ -118,7 +127,8 @@ def _sample(
         scores=np.array([sum(scores[i] for i in r) / len(r) for r in rows_of_seed.values()]),
         influence=influence,
         effective_groups=groups,
-        problem=(problem_id, examples_ids),
+        problem=(problem_id, questions),
         models=tuple(models.get((arm, seed), f"{arm}/{seed}") for seed in rows_of_seed),
         runs=tuple(run.provenance.stage for run in runs),
+        trivial=sum(trivial) / len(trivial) if trivial else None,
     )

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from scipy import special
 
+from lm_ablate.evals.metric import percent
 from lm_ablate.evals.outcome import ExampleValues
 from lm_ablate.report.analysis import Effect, analyse
 from lm_ablate.study.results import ArmInfo, EvalInfo, Measurement, Provenance, StudyResults
@@ -135,7 +136,7 @@ def simulate_study(
             measurements.append(
                 Measurement(name, seed, "task", repeat, scores, {}, "", (), folder, source)
             )
-    task = EvalInfo("task", "Task", ("accuracy",), repeats)
+    task = EvalInfo("task", "Task", ("accuracy",), {"accuracy": percent("accuracy")}, repeats)
     results = StudyResults("simulated", (), tuple(arms), (task,), (), tuple(measurements))
     (column,) = analyse(results, files.__getitem__)
     return column.grid_effects + column.differences

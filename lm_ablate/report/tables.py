@@ -3,8 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from lm_ablate.evals.metric import NATS
 from lm_ablate.report import wording
-from lm_ablate.report.analysis import FEWEST_SEEDS, Column, Effect, Verdict, lower_is_better
+from lm_ablate.report.analysis import Column, Effect, Verdict
+from lm_ablate.report.estimate import FEWEST_SEEDS
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.study.results import ArmInfo, StudyResults
 
@@ -24,8 +26,10 @@ _EXPLANATIONS = {
     "arms are equal; x is the smallest true difference that this study would find 4 times in 5.",
     Verdict.FEW_SEEDS: f"No verdict or interval is given with fewer than {FEWEST_SEEDS} seeds in "
     "an arm: such a difference may be noise.",
-    Verdict.INCOMPARABLE: "not comparable: the arms were scored on different targets, context or "
-    "examples.",
+    Verdict.INCOMPARABLE: "not comparable: the arms were asked for different tokens or examples, "
+    "or were scored in different ways.",
+    Verdict.STUCK: "stuck run: a run of one of the arms never left the unigram loss, so the "
+    "difference would only show who is stuck.",
     Verdict.SAME_RUNS: "same runs: nothing that differs between the arms bears on this column.",
     Verdict.NO_EXAMPLES: "no example data: the per-example values are unreadable or form a single "
     "group, so the noise from the test set is unknown.",
@@ -33,7 +37,7 @@ _EXPLANATIONS = {
 
 
 def column_header(first: str, columns: Sequence[Column]) -> list[Cell]:
-    return [Cell(first), *(Cell(c.eval.title, (wording.metric_name(c.metric),)) for c in columns)]
+    return [Cell(first), *(Cell(c.eval.title, (wording.metric_name(c),)) for c in columns)]
 
 
 def scores_table(
@@ -51,8 +55,13 @@ def scores_table(
         legend.append(f"Mean ± standard deviation{' (median)' * medians} over pre-training seeds.")
     elif most:
         legend.append("One seed each, so the spread is unknown.")
-    if any(lower_is_better(column.metric) for column in columns):
-        legend.append("↓ Lower is better; losses are in nats.")
+    if any(column.measure.lower_is_better for column in columns):
+        has_nats = any(column.measure.unit == NATS for column in columns)
+        legend.append(f"↓ Lower is better{'; losses are in nats' * has_nats}.")
+    meanings = {column.measure.title: column.measure.meaning for column in columns}
+    legend += [f"{title}: {meaning}." for title, meaning in meanings.items() if meaning]
+    if any(column.floor for column in columns):
+        legend.append(f"{wording.AT_FLOOR}: no arm clears the control or the trivial baseline.")
     if any(cell.tone == "flagged" for row in rows for cell in row):
         legend.append(_FLAG_LEGEND)
     return Table("scores", "Scores", column_header("Arm", columns), rows, legend)
@@ -65,12 +74,13 @@ def _score_cell(results: StudyResults, arm: ArmInfo, column: Column, flagged: Fl
     if sample is None:
         ran = any((m.arm, m.eval) == (arm.name, column.eval.name) for m in results.measurements)
         return Cell(Verdict.ABSENT if ran else Verdict.MISSING, tone="muted")
-    main, median = wording.score(sample.mean, column.metric), ""
+    main, median = wording.score(sample.mean, column.measure), ""
     if sample.spread is not None:
-        main += f" ± {wording.score(sample.spread, column.metric)}"
-        median = f"({wording.score(sample.median, column.metric)})"
+        main += f" ± {wording.score(sample.spread, column.measure)}"
+        median = f"({wording.score(sample.median, column.measure)})"
     short = len(sample.seeds) < len(arm.seeds)
-    details = (f"{len(sample.seeds)} of {len(arm.seeds)} seeds",) if short else ()
+    count = f"{len(sample.seeds)} of {len(arm.seeds)} seeds" * short
+    details = tuple(filter(None, [sample.scorer, count]))
     if (arm.name, column.key) in flagged:
         return Cell(f"{FLAG} {main}", details, "flagged", median)
     return Cell(main, details, aside=median)
@@ -141,15 +151,15 @@ def _effects_table(
 def _effect_cell(effect: Effect, column: Column, flagged: Flagged, judged: bool) -> Cell:
     if effect.difference is None:
         return Cell(effect.verdict, tone="muted")
-    main = wording.score(effect.difference, column.metric, signed=True)
+    main = wording.score(effect.difference, column.measure, signed=True)
     if any((arm, column.key) in flagged for arm in effect.contrast.weights):
         main = f"{FLAG} {main}"
     if effect.interval is None or effect.bounds is None:
         # Where nothing has a verdict, the legend says why once.
         silent = effect.verdict is Verdict.FEW_SEEDS and not judged
         return Cell(main, () if silent else (effect.verdict,))
-    low, high = (wording.score(bound, column.metric, signed=True) for bound in effect.bounds)
+    low, high = (wording.score(bound, column.measure, signed=True) for bound in effect.bounds)
     verdict = str(effect.verdict)
     if effect.verdict is Verdict.UNRESOLVED:
-        verdict += f" ({wording.score(effect.interval.detectable, column.metric)})"
+        verdict += f" ({wording.score(effect.interval.detectable, column.measure)})"
     return Cell(main, (verdict,), _TONES.get(effect.verdict, ""), f"[{low}, {high}]")

@@ -19,8 +19,9 @@ _MOST_ITEMS = 6  # Of the notes, and of the confounds. Health flags are always s
 def render_terminal(report: Report, width: int = WIDTH) -> str:
     """The scores come last, so that they are on the screen when the command ends."""
     parts = []
-    if "published" in report.tables:
-        parts.append(list(_table(report.tables["published"], width)))
+    for name in ("published", "rates"):
+        if name in report.tables:
+            parts.append(list(_table(report.tables[name], width)))
     for heading, items in report.lists.items():
         if heading != "Health" and len(items) > _MOST_ITEMS + 1:
             items = [*items[:_MOST_ITEMS], f"… and {len(items) - _MOST_ITEMS} more in table.md."]

@@ -52,11 +52,11 @@ def _series(axes: Axes, column: Column, effect: Effect, colour: str, is_named: b
     logs = np.array([math.log10(size) for size in sizes.values()])
     along = np.array([logs.min(), logs.mean(), logs.max()])
     middle = np.mean([column.samples[arm].mean for arm in sizes])
-    label = f"slope {wording.score(effect.difference, column.metric, signed=True)}"
+    label = f"slope {wording.score(effect.difference, column.measure, signed=True)}"
     if effect.bounds:
         lines = [middle + slope * (along - logs.mean()) for slope in effect.bounds]
         axes.fill_between(10**along, *lines, color=colour, alpha=0.15, linewidth=0)
-        low, high = (wording.score(x, column.metric, signed=True) for x in effect.bounds)
+        low, high = (wording.score(x, column.measure, signed=True) for x in effect.bounds)
         label += f" [{low}, {high}]"
     label += f": {wording.one_line(effect.contrast.subject)}" * is_named
     line = middle + effect.difference * (along - logs.mean())

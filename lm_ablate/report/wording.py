@@ -5,11 +5,12 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lm_ablate.report.analysis import Column, lower_is_better
+from lm_ablate.evals.metric import Metric
+from lm_ablate.report.analysis import Column
 
 ABSENT = "–"
 UNSET = "unset"  # A setting that does not apply to an arm.
-_METRIC_NAMES = {"em": "EM", "f1": "F1", "spearman": "Spearman"}
+AT_FLOOR = "at floor"
 
 
 def one_line(text: str) -> str:
@@ -17,22 +18,21 @@ def one_line(text: str) -> str:
     return "".join(" " if unicodedata.category(c) in ("Cc", "Zl", "Zp") else c for c in text)
 
 
-def metric_name(metric: str) -> str:
-    name = _METRIC_NAMES.get(metric, metric.replace("_", " "))
-    return f"{name} ↓" if lower_is_better(metric) else name
+def metric_name(column: Column) -> str:
+    name = column.measure.title + " ↓" * column.measure.lower_is_better
+    return name + f", {AT_FLOOR}" * bool(column.floor)
 
 
 def column_name(column: Column) -> str:
-    return f"{column.eval.title} {metric_name(column.metric).removesuffix(' ↓')}"
+    return f"{column.eval.title} {column.measure.title}"
 
 
 def panel_title(column: Column) -> str:
-    return f"{one_line(column.eval.title)}\n{metric_name(column.metric)}"
+    return f"{one_line(column.eval.title)}\n{one_line(metric_name(column))}"
 
 
-def score(value: float, metric: str, *, signed: bool = False) -> str:
-    places = 3 if lower_is_better(metric) or metric == "spearman" else 2
-    return f"{value:{'+' if signed else ''}.{places}f}"
+def score(value: float, measure: Metric, *, signed: bool = False) -> str:
+    return f"{value:{'+' if signed else ''}.{measure.places}f}"
 
 
 def quantity(value: float) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lm_ablate.report import records
 from lm_ablate.report.content import Report, build_report
+from lm_ablate.report.context_curves import draw_context
 from lm_ablate.report.curves import draw_curves
 from lm_ablate.report.drawing import Drawing
 from lm_ablate.report.forest import draw_forest
@@ -62,6 +63,7 @@ def _figures(report: Report) -> dict[str, Drawing | None]:
         "effects": draw_forest("effects", [(c, c.differences) for c in report.columns]),
         "factors": draw_forest("factors", [(c, c.grid_effects) for c in report.columns]),
         "trends": draw_trends(report.columns),
+        "context": draw_context(report.results),
         "heads": draw_pruning(report.results),
         "curves": draw_curves(report.results),
     }

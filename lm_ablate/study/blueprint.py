@@ -7,17 +7,12 @@ from typing import Any
 import torch
 
 from lm_ablate.errors import InputError, raise_problems
-from lm_ablate.evals.cloze import check_cloze
-from lm_ablate.evals.options import KINDS, NEED_HIDE, ClozeOptions, PlantedOptions
 from lm_ablate.evals.passages import require_trained_head
-from lm_ablate.evals.perturbation import check_reach
-from lm_ablate.evals.planted import check_planted
-from lm_ablate.evals.tasks import check_fit
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.control import NoPretraining
 from lm_ablate.study.model import section
 from lm_ablate.study.schema import FROM_CHECKPOINT, MIXTURE, SHARED_SWITCHES
-from lm_ablate.study.user_code import UserClass, constructor_parameters
+from lm_ablate.study.user_code import UserClass, constructor_parameters, eval_kind
 from lm_ablate.text.lanes import check_batch
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.tokenizer import Tokenizer
@@ -142,7 +137,9 @@ def _inherit_weights(model: Objective, imported: Objective, will_train: bool) ->
     model.task_head = imported.task_head if is_same_objective and not will_train else None
 
 
-def check_model(model: Objective, batch: int | None, evals: Mapping[str, Settings]) -> None:
+def check_model(
+    model: Objective, batch: int | None, evals: Mapping[str, Settings], own_evals: Classes
+) -> None:
     """Everything that can be known to fail without reading any text."""
     if batch:
         check_batch(model.layout, batch)
@@ -150,19 +147,14 @@ def check_model(model: Objective, batch: int | None, evals: Mapping[str, Setting
             model.require_solvable(pose(blank_window(model.layout, 2)))
     problems = []
     for name, values in evals.items():
-        options = KINDS[values["kind"]](**values)
+        kind = eval_kind(values["kind"], own_evals.get(name))
         try:
-            if options.is_zero_shot and not batch:  # Else pre-training is still to train the head.
+            if kind.needs and not batch:  # Else pre-training is still to train the head.
                 require_trained_head(model)
-            if options.kind in NEED_HIDE and not model.can_hide:
+            if "hide" in kind.needs and not model.can_hide:
                 raise InputError(f"{type(model).__name__} defines no `hide`, which it needs.")
-            if options.kind == "reach":
-                check_reach(model)
-            if isinstance(options, ClozeOptions):
-                check_cloze(model, options)
-            if isinstance(options, PlantedOptions):
-                check_planted(model, options)
-            check_fit(model, options)
+            if kind.check:
+                kind.check(model, kind.options(**values))
         except InputError as error:
             problems.append(f"evals.{name}: {error}")
     raise_problems(problems)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.errors import InputError, suggestion
-from lm_ablate.evals.options import KINDS, Recipe
+from lm_ablate.evals.kinds import KINDS
+from lm_ablate.evals.options import Recipe
 from lm_ablate.storage import atomic_file
 from lm_ablate.study import schema
 from lm_ablate.study.groups import Groups, shipped
@@ -79,8 +80,8 @@ def _keys(groups: Groups) -> Iterator[tuple[str, list[str]]]:
         return [f"{key}={_shown(preset.get(key, value))}" for key, value in values.items()]
 
     yield "study", keys("", schema.StudyKeys, {})
-    for owner, kind in schema.SECTIONS.items():
-        yield owner or "arm", keys(owner, kind, scale)
+    for owner, section in schema.SECTIONS.items():
+        yield owner or "arm", keys(owner, section, scale)
     for role, classes in schema.CLASS_KEYS.items():
         for choice in sorted(groups.options(role)):
             preset = groups.settings(role, choice)
@@ -88,9 +89,9 @@ def _keys(groups: Groups) -> Iterator[tuple[str, list[str]]]:
             if name in classes and (own := keys(role, classes[name], preset | scale)):
                 yield f"{role}={choice}", own
     yield "finetune, or evals.NAME for one task", keys("finetune", Recipe, scale)
-    for name, options in KINDS.items():
-        but = {"kind", "source", *(defaults(Recipe) if issubclass(options, Recipe) else ())}
-        yield f"evals.NAME of kind {name}", keys("", options, {}, but)
+    for name, kind in KINDS.items():
+        but = {"kind", "source", *(defaults(Recipe) if kind.task else ())}
+        yield f"evals.NAME of kind {name}", keys("", kind.options, {}, but)
     yield "evals.NAME of kind heads", ["task=sst2"]
     for choice, sections in schema.LAUNCHER_SECTIONS.items():
         preset = groups.settings("launcher", choice)

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from lm_ablate.evals import examples, outcome
+from lm_ablate.evals import examples
 from lm_ablate.storage import read_record
 from lm_ablate.study.manifest import Column, Manifest
+from lm_ablate.study.outcomes import read_summary
 from lm_ablate.study.plan import Cell
 from lm_ablate.study.results import (
     CurvePoint,
@@ -16,7 +17,7 @@ from lm_ablate.study.results import (
     Provenance,
     StudyResults,
 )
-from lm_ablate.study.stage import FORMAT, OVERLAP_FILE, StageFolder
+from lm_ablate.study.stage import FORMAT, OVERLAP_FILE, result_of
 from lm_ablate.study.states import States
 from lm_ablate.training import progress
 
@@ -28,8 +29,8 @@ def collect_results(manifest: Manifest, runs: Path) -> StudyResults:
     libraries: dict[str, set[str]] = {}
     untrained = set()
     for cell in sorted(manifest.cells, key=lambda cell: (order[cell.arm], cell.seed)):
-        folder = StageFolder(runs, cell.stage)
-        if (done := folder.read("done")) is None:
+        folder = result_of(runs, cell.stage)
+        if folder is None or (done := folder.read("done")) is None:
             if (cell.arm, cell.seed) not in untrained:
                 holes.append(_hole(cell, states))
             if cell.eval is None:
@@ -37,7 +38,8 @@ def collect_results(manifest: Manifest, runs: Path) -> StudyResults:
             continue
         for name, version in done["libraries"].items():
             libraries.setdefault(name, set()).add(version)
-        origin = Provenance(cell.stage, done["version"], done["commit"], done["seconds"])
+        times = done["seconds"], done.get("cpu_seconds", 0.0)
+        origin = Provenance(cell.stage, done["version"], done["commit"], *times)
         if cell.eval is None:
             pretrainings.append(_pretraining(cell, folder.folder, origin))
         else:
@@ -97,7 +99,7 @@ def _pretraining(cell: Cell, folder: Path, origin: Provenance) -> Pretraining:
 
 
 def _measurement(cell: Cell, name: str, folder: Path, origin: Provenance) -> Measurement:
-    record = read_record(folder / outcome.SUMMARY_FILE, outcome.FORMAT)
+    record = read_summary(folder)
     return Measurement(
         cell.arm,
         cell.seed,
@@ -109,13 +111,16 @@ def _measurement(cell: Cell, name: str, folder: Path, origin: Provenance) -> Mea
         tuple(record["notes"]),
         folder,
         origin,
+        record["questions"],
+        record["scorers"],
+        record["details"],
     )
 
 
 def _eval_info(column: Column, runs: Path) -> EvalInfo:
     def records(paths: list[str], file: str, version: int) -> list[dict[str, Any]]:
-        done = (path for path in paths if StageFolder(runs, path).is_done)
-        return [read_record(runs / path / file, version) for path in done]
+        found = (result_of(runs, path) for path in paths)
+        return [read_record(each.folder / file, version) for each in found if each]
 
     tasks = records(column.tasks, examples.RECORD_FILE, examples.FORMAT)
     title = next((task["title"] for task in tasks if task["title"]), column.title)
@@ -130,6 +135,7 @@ def _eval_info(column: Column, runs: Path) -> EvalInfo:
         column.name,
         title,
         metrics,
+        column.measures,
         column.finetune_seeds,
         is_published,
         tuple(dict.fromkeys(notes)),

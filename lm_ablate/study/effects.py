@@ -1,6 +1,5 @@
 """When a setting does nothing. Writing such a setting is an error, and it stays out of keys."""
 
-from lm_ablate.evals.options import ON_THE_CORPUS
 from lm_ablate.study.model import Arm
 from lm_ablate.study.schema import SHARED_SWITCHES
 
@@ -22,8 +21,11 @@ _HUB_KEYS = ("corpus.dataset", "corpus.dataset_config", "corpus.split", "corpus.
 
 
 def reads_corpus(arm: Arm) -> bool:
-    kinds = (arm.settings[f"evals.{name}.kind"] for name in arm.evals)
-    return not arm.settings["pretrained"] or arm.trains or any(k in ON_THE_CORPUS for k in kinds)
+    on_the_corpus = (
+        arm.kind_of(name).reads != "files" and not arm.settings.get(f"evals.{name}.path")
+        for name in arm.evals
+    )
+    return not arm.settings["pretrained"] or arm.trains or any(on_the_corpus)
 
 
 def reason_for_no_effect(key: str, arm: Arm, switches: tuple[str, ...]) -> str | None:

@@ -1,22 +1,16 @@
 """One arm's evals, each with its options: its own file's, the scale's, then the user's."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from lm_ablate.errors import InputError, noted_in, suggestion
-from lm_ablate.evals.options import (
-    AT_RANDOM,
-    BY_IMPORTANCE,
-    CUSTOM,
-    CUSTOM_KEYS,
-    HEADS,
-    KINDS,
-    NEED_HIDE,
-    Recipe,
-)
+from lm_ablate.evals.kinds import CUSTOM, HEADS, KINDS, NEEDS, EvalKind
+from lm_ablate.evals.options import AT_RANDOM, BY_IMPORTANCE, CUSTOM_KEYS, CustomOptions
 from lm_ablate.study.model import Arm, schema_of, section
 from lm_ablate.study.study_file import Layer
-from lm_ablate.study.values import Given, key_types
+from lm_ablate.study.user_code import eval_kind
+from lm_ablate.study.values import Given, defaults, key_types
 
 if TYPE_CHECKING:
     from lm_ablate.study.settings import Resolver
@@ -56,20 +50,18 @@ class EvalResolver:
         arm, owner, layers = self.arm, f"evals.{name}", self._layers(name)
         if layers.own["kind"].value == HEADS:
             layers = self._on_its_task(name, layers)
-        kind = layers.own["kind"]
-        if ".py:" in str(kind.value):
-            kind = self._add_task(name, kind, layers)
-        elif not isinstance(kind.value, str) or kind.value not in KINDS.keys() - {CUSTOM}:
-            hint = suggestion(str(kind.value), {*KINDS, HEADS} - {CUSTOM})
-            raise InputError(f"{kind.place}: there is no kind of eval '{kind.value}'.{hint}")
-        schema: Any = KINDS[kind.value]
-        if arm.is_control and schema.is_zero_shot:
+        kind = self._kind(name, layers)
+        if arm.is_control and kind.needs:
             return
-        if reason := self._inapplicable(kind.value, layers, objective):
+        if reason := self._inapplicable(kind, layers, objective):
             arm.notes.append(f"Has no {name}, since {reason}.")
             return
+        schema: type = kind.options
+        if not defaults(schema)["metrics"]:
+            plain = [metric for metric in kind.metrics if not metric.endswith("*")]
+            layers.shipped = {"metrics": Given(plain, "")} | layers.shipped
         ordered = [layers.shipped, layers.scale, layers.written]
-        if issubclass(schema, Recipe):
+        if kind.task:
             general = section(self.written, "finetune")
             self._used |= {f"finetune.{key}" for key in general if key in key_types(schema)}
             # A scale's `steps` would mute the user's `epochs`.
@@ -98,7 +90,7 @@ class EvalResolver:
         task = heads.own.get("task", Given("sst2", "the defaults"))
         theirs = self._layers(str(task.value))
         kind = str(theirs.own["kind"].value)
-        if ".py:" not in kind and not issubclass(KINDS.get(kind, object), Recipe):
+        if ".py:" not in kind and not (kind in KINDS and KINDS[kind].task):
             raise InputError(f"{task.place}: evals.{name}.task must name a fine-tuned eval.")
         self._used |= {f"evals.{task.value}.{key}" for key in theirs.written}
         self._used |= {f"evals.{name}.task", f"evals.{name}.kind"}
@@ -111,31 +103,38 @@ class EvalResolver:
         own = {key: given for key, given in heads.own.items() if key not in ("kind", "task")}
         return _Layers(theirs.shipped, theirs.scale | heads.scale, theirs.written | pruning | own)
 
-    def _add_task(self, name: str, kind: Given, layers: _Layers) -> Given:
-        """The user's class reads the files, so our readers' keys do not apply."""
-        from lm_ablate.evals.custom import Task
+    def _kind(self, name: str, layers: _Layers) -> EvalKind:
+        given = layers.own["kind"]
+        if ".py:" in str(given.value):
+            return self._own_kind(name, given, layers)
+        if not isinstance(given.value, str) or given.value not in KINDS.keys() - {CUSTOM}:
+            hint = suggestion(str(given.value), {*KINDS, HEADS} - {CUSTOM})
+            raise InputError(f"{given.place}: there is no kind of eval '{given.value}'.{hint}")
+        return KINDS[given.value]
 
+    def _own_kind(self, name: str, given: Given, layers: _Layers) -> EvalKind:
+        """The hash of the user's code goes among the settings, and so into the keys."""
         folder = self.resolver.groups.user_folder if "kind" not in layers.written else None
-        self.arm.tasks[name] = user = self.resolver.user_class(kind, folder)
-        if not issubclass(task := user.load(), Task) or not task.metrics:
-            raise InputError(f"{kind.place}: {user.name} must be a lm_ablate.Task with `metrics`.")
-        for key, given in layers.own.items():
-            if key not in CUSTOM_KEYS:
+        user = self.resolver.user_class(given, folder, partial(eval_kind, CUSTOM))
+        self.arm.tasks[name], kind = user, eval_kind(CUSTOM, user)
+        source = Given(f"{user.name} {user.digest}", given.place)
+        if kind.options is not CustomOptions:
+            layers.written |= {"kind": source}
+            return kind
+        for key, each in layers.own.items():
+            if (
+                key not in CUSTOM_KEYS
+            ):  # The class reads the files, so our readers' keys do nothing.
                 hint = suggestion(key, CUSTOM_KEYS)
-                raise InputError(f"{given.place}: {user.name} takes no evals.{name}.{key}.{hint}")
-        layers.shipped = {"metrics": Given(list(task.metrics), "")} | layers.shipped
-        source = Given(f"{user.name} {user.digest}", "")
-        layers.written |= {"kind": Given(CUSTOM, kind.place), "source": source}
-        return layers.written["kind"]
+                raise InputError(f"{each.place}: {user.name} takes no evals.{name}.{key}.{hint}")
+        layers.written |= {"kind": Given(CUSTOM, given.place), "source": source}
+        return kind
 
-    def _inapplicable(self, kind: str, layers: _Layers, objective: type) -> str | None:
+    def _inapplicable(self, kind: EvalKind, layers: _Layers, objective: type) -> str | None:
         """Why the arm goes without the eval."""
-        if kind in NEED_HIDE and not getattr(objective, "can_hide", True):
-            return "its model predicts no hidden tokens"
-        if kind == "heldout" and not getattr(objective, "has_heldout_loss", True):
-            return "its loss is on counts of the training text"
-        if kind in ("reach", "mask_shift") and not getattr(objective, "is_language_model", True):
-            return "its vectors see no context"
+        for trait, reason in (NEEDS[need] for need in kind.needs):
+            if not getattr(objective, trait, True):
+                return reason
         backbone = schema_of("backbone", self.arm.classes["backbone"])
         has_heads = getattr(backbone, "has_attention", True)
         if layers.written.get("prune_heads") is _PRUNES and not has_heads:

@@ -8,18 +8,18 @@ from typing import Any
 from lm_ablate.errors import raise_problems
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.model import Study
-from lm_ablate.study.plan import Plan
+from lm_ablate.study.plan import WHOLE, Part, Plan
 from lm_ablate.study.publish import link_logs, publish
-from lm_ablate.study.stage import COMPUTE, NEEDS_NETWORK, Stage, StageFolder
+from lm_ablate.study.stage import COMPUTE, NEEDS_NETWORK, Stage
 from lm_ablate.study.tuned import with_tuned_settings
 
 
-def run_study(study: Study) -> int:
+def run_study(study: Study, part: Part = WHOLE) -> int:
     """Returns the exit status: 0, or 1 if a stage failed."""
     study, tunings = with_tuned_settings(study)
     plan = Plan.of(study)
     manifest = Manifest.of(plan, tunings)
-    missing = missing_stages(plan)
+    missing = plan.to_run(part)
     if missing:
         from lm_ablate.study.preflight import check_arms
 
@@ -58,10 +58,6 @@ def fetch(study: Study, stages: list[Stage]) -> list[Stage]:
     return [stage for stage in stages if stage.kind not in (*NEEDS_NETWORK, "task")]
 
 
-def missing_stages(plan: Plan) -> list[Stage]:
-    return [s for s in plan.stages.values() if not StageFolder(plan.study.runs, s.path).is_done]
-
-
 def run_here(study: Study, stages: list[Stage]) -> dict[str, dict[str, Any]]:
     """Raises for bad input that is found before training. Returns the other failures."""
     if not stages:
@@ -91,10 +87,12 @@ def announce(plan: Plan, missing: list[Stage]) -> None:
     ]:
         say(note)
     training = sum(stage.kind == "pretrain" for stage in missing)
+    undone = len(plan.to_run())
+    others = f" {undone - len(missing)} more are left to other parts." * (undone > len(missing))
     say(
         f"{study.name}: {len(study.arms)} arm(s), {study.seeds} seed(s), {len(plan.stages)} "
-        f"stages. {len(plan.stages) - len(missing)} are done and {len(missing)} are to run, "
-        f"{training} of them pre-training."
+        f"stages. {len(plan.stages) - undone} are done and {len(missing)} are to run, "
+        f"{training} of them pre-training.{others}"
     )
 
 

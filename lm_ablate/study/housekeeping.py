@@ -9,7 +9,7 @@ from pathlib import Path
 from lm_ablate.study.locks import local_owner
 from lm_ablate.study.manifest import Manifest, last_job_folder
 from lm_ablate.study.slurm_queue import active_jobs, cancel_jobs
-from lm_ablate.study.stage import PHASES, StageFolder
+from lm_ablate.study.stage import MERGED, PHASES, StageFolder
 
 
 def cancel(manifests: list[Manifest], runs: Path) -> str:
@@ -35,8 +35,10 @@ def cancel(manifests: list[Manifest], runs: Path) -> str:
 
 def clean(manifests: list[Manifest], runs: Path, delete: bool) -> str:
     used = {path for manifest in manifests for path in manifest.stages}
+    used |= {f"{MERGED}/{path}" for path in used}
+    kinds = [*PHASES, *(f"{MERGED}/{kind}" for kind in PHASES)]
     found = [
-        f"{kind}/{folder.name}" for kind in PHASES for folder in sorted((runs / kind).glob("*/"))
+        f"{kind}/{folder.name}" for kind in kinds for folder in sorted((runs / kind).glob("*/"))
     ]
     folders = {path: StageFolder(runs, path) for path in found if path not in used}
     queued = {path: job["id"] for path, folder in folders.items() if (job := folder.read("job"))}

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.errors import InputError, noted_in, raise_problems
-from lm_ablate.evals.options import DATA_OPTIONS
+from lm_ablate.evals.options import TEXT_READING
 from lm_ablate.evals.task_files import task_files
 from lm_ablate.study.effects import reads_corpus
 from lm_ablate.study.fingerprints import Fingerprints
 from lm_ablate.study.keys import stage_key
-from lm_ablate.study.model import Arm, Study
+from lm_ablate.study.model import Arm, Study, section
 from lm_ablate.study.stage import Stage
 from lm_ablate.study.user_code import UserClass
 from lm_ablate.text.corpus import find_corpus_files
@@ -36,6 +36,7 @@ class InputPlan:
         self.sources: dict[str, Source] = {}
         self._fingerprints = Fingerprints(study.runs)
         self._memo: dict[str, Any] = {}
+        self._stores: dict[str, Stage] = {}  # By path. A blank plan keeps them, as it does `_memo`.
 
     def read_inputs(self) -> None:
         """Find and hash all input files, and report all that are missing at once."""
@@ -111,16 +112,17 @@ class InputPlan:
 
         return self._once(("pretrained", name), make)
 
+    def _text_files(self, arm: Arm, owner: str, patterns: list[str]) -> Source:
+        files = find_corpus_files(patterns, arm.settings[f"{owner}.encoding"], owner)
+        # In order of content, so that renaming or moving files reruns nothing.
+        hashed = sorted((self._fingerprints.of(f), content_suffix(f), str(f)) for f in files)
+        source = Source([each[:2] for each in hashed], [(f, content) for content, _, f in hashed])
+        return self._remember(arm, f"{owner}.path", source)
+
     def _corpus(self, arm: Arm) -> Source:
         keys = arm.section("corpus")
         if keys["path"]:
-            files = find_corpus_files(keys["path"], keys["encoding"])
-            # In order of content, so that renaming or moving files reruns nothing.
-            hashed = sorted((self._fingerprints.of(f), content_suffix(f), str(f)) for f in files)
-            source = Source(
-                [each[:2] for each in hashed], [(f, content) for content, _, f in hashed]
-            )
-            return self._remember(arm, "corpus.path", source)
+            return self._text_files(arm, "corpus", keys["path"])
         if keys["builtin"]:
             wanted = [{"builtin": keys["builtin"], "field": keys["field"]}]
         else:
@@ -140,7 +142,7 @@ class InputPlan:
         """The `store` parent, if the arm reads a corpus."""
         if not reads_corpus(arm):
             return {}
-        keys, phrases = arm.section("corpus"), arm.settings.get("targets.phrases")
+        keys, phrases = section(arm.keyed, "corpus"), arm.settings.get("targets.phrases")
         keys.pop("tokens", None)  # A run takes its sample from the whole store.
         # Such an arm gets the same tokens in a store of its own, so adding it reruns no other.
         needs_words = arm.settings.get("targets.unit", "token") != "token"
@@ -150,7 +152,7 @@ class InputPlan:
             source = self._once(("corpus", keys), lambda: self._corpus(arm))
             reading = {
                 "files": source.identity,
-                "reading": {key: keys[key] for key in _READING_KEYS if keys[key] != []},
+                "reading": {key: keys[key] for key in _READING_KEYS if keys.get(key, []) != []},
             }
             tokenizer = self._imported(arm).get("imported") or self._tokenizer(arm, source, reading)
             parents = source.parents | {"tokenizer": tokenizer}
@@ -161,9 +163,9 @@ class InputPlan:
             if phrases:
                 listed = self._one_file(arm, "targets.phrases", "list")
                 settings, inputs = settings | {"phrases": listed.identity}, inputs + listed.inputs
-            return {
-                "store": self._add("store", "token store", settings, parents, inputs=inputs).path
-            }
+            stage = self._add("store", "token store", settings, parents, inputs=inputs)
+            self._stores[stage.path] = stage
+            return {"store": stage.path}
 
         return self._once(
             (
@@ -179,7 +181,7 @@ class InputPlan:
         )
 
     def _tokenizer(self, arm: Arm, corpus: Source, reading: dict[str, Any]) -> str:
-        keys = arm.section("tokenizer")
+        keys = section(arm.keyed, "tokenizer")
         if not keys.pop("path"):
             settings = reading | {"training": keys}
             return self._add(
@@ -191,28 +193,36 @@ class InputPlan:
         ).path
 
     def task(self, arm: Arm, name: str) -> dict[str, str]:
-        """The `task` parent, if the eval has examples of its own."""
-        options = arm.section(f"evals.{name}")
-        if (schema := DATA_OPTIONS.get(options["kind"])) is None:
+        """The `task` parent, if the eval has examples or a text of its own."""
+        if (source := arm.source_of(name)) == "corpus":
             return {}
-        data = {each.name: options[each.name] for each in fields(schema)}
+        options = section(arm.keyed, f"evals.{name}")
+        if source == "text":
+            return (
+                self._given_text(arm, name) if "path" in options else self._unread_text(arm, name)
+            )
+        schema = arm.kind_of(name).data
+        data = {each.name: options[each.name] for each in fields(schema) if each.name in options}
+        advice = f" Get it from {place}" if (place := options.get("get_from")) else ""
+        own = task_class(arm, name)
 
         def make() -> dict[str, str]:
             reading = {key: value for key, value in data.items() if key not in TASK_SOURCE_KEYS}
-            if data["path"] or not (data["dataset"] or data["builtin"]):
+            if data["path"]:
                 source = self._hashed(task_files(name, schema(**data)))
                 self._remember(arm, f"evals.{name}.path", source)
-            else:
+            elif data["dataset"] or data["builtin"]:
                 wanted = {
                     k: v for k, v in data.items() if k in TASK_SOURCE_KEYS or k.endswith("_split")
                 }
-                runtime = {"name": name, "kind": options["kind"], "data": data}
-                source = Source(
-                    parents={
-                        "files": self._add(
-                            "download", f"fetch {name}", {"task": wanted}, {}, runtime=runtime
-                        ).path
-                    }
+                runtime = {"name": name, "kind": options["kind"], "data": data, "advice": advice}
+                fetch = self._add(
+                    "download", f"fetch {name}", {"task": wanted}, {}, runtime=runtime, classes=own
+                )
+                source = Source(parents={"files": fetch.path})
+            else:
+                raise InputError(
+                    f"evals.{name}.path is not set. Give the task's folder or file.{advice}"
                 )
             settings = {"kind": options["kind"], "files": source.identity, "data": reading}
             runtime = {"name": name, "path": data["path"] and str(Path(data["path"]).absolute())}
@@ -223,11 +233,54 @@ class InputPlan:
                 source.parents,
                 inputs=source.inputs,
                 runtime=runtime,
-                classes=task_class(arm, name),
+                classes=own,
             )
             return {"task": stage.path}
 
-        return self._once(("task", name, data), make)
+        return self._once(("task", name, options["kind"], data), make)
+
+    def _given_text(self, arm: Arm, name: str) -> dict[str, str]:
+        options = section(arm.keyed, owner := f"evals.{name}")
+        settings = {"reading": {key: options[key] for key in TEXT_READING if key in options}}
+        settings |= {key: options[key] for key in ("validation_share",) if key in options}
+
+        def make() -> dict[str, str]:
+            source = self._text_files(arm, owner, [options["path"]])
+            stage = self._add(
+                "text",
+                f"read {name}",
+                settings | {"files": source.identity},
+                {},
+                inputs=source.inputs,
+                runtime={"name": name},
+            )
+            return {"task": stage.path}
+
+        return self._once(("text", name, options["path"], settings), make)
+
+    def _unread_text(self, arm: Arm, name: str) -> dict[str, str]:
+        """The stores' keys say all that there is to say about it."""
+
+        def shares(each: Arm) -> bool:
+            options = each.section(f"evals.{name}")
+            return bool(options.get("shared") and not options["path"])
+
+        def make(arms: list[Arm]) -> dict[str, str]:
+            stores = [self._stores[path] for path in sorted({self.store(a)["store"] for a in arms})]
+            stage = self._add(
+                "text",
+                "held-out text",
+                {},
+                {f"store {number}": store.path for number, store in enumerate(stores)},
+                after=[path for store in stores for path in store.needs],
+                inputs=list(dict.fromkeys(each for store in stores for each in store.inputs)),
+                runtime={"name": name, "stores": stores},
+            )
+            return {"task": stage.path}
+
+        if not shares(arm):
+            return make([arm])
+        return self._once(("text", name), lambda: make(list(filter(shares, self.study.arms))))
 
 
 def task_class(arm: Arm, name: str) -> dict[str, UserClass]:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lm_ablate.evals.custom import Task
+from lm_ablate.evals.kinds import EvalKind
 from lm_ablate.objectives.base import Objective
 from lm_ablate.study.blueprint import build_model
 from lm_ablate.study.stage import Stage
+from lm_ablate.study.user_code import eval_kind
 from lm_ablate.text.store import TokenStore
 from lm_ablate.text.tokenizer import load_tokenizer
 from lm_ablate.training.fit import Runner
@@ -35,9 +36,8 @@ class Job:
         tokenizer = imported.tokenizer if imported else load_tokenizer(self.parent("store"))
         return build_model(self.stage.settings, self.stage.classes, tokenizer, imported)
 
-    def task(self) -> Task | None:
-        """The user's own, if the eval is one."""
-        return self.stage.classes["task"].load()() if "task" in self.stage.classes else None
+    def eval_kind(self, name: str) -> EvalKind:
+        return eval_kind(name, self.stage.classes.get("task"))
 
     def runner(self) -> Runner:
         runtime = self.stage.runtime

@@ -5,30 +5,31 @@ from typing import Any
 from lm_ablate.storage import digest
 
 # Raise a number whenever a change alters what that kind of stage produces, so that no stale
-# result is served. `tests/study/test_reference_outputs.py` fails if that is forgotten.
+# result is served. `tests/study/test_reference_outputs.py` fails if that is forgotten. Each kind
+# of eval has a number of its own as well, in `evals/kinds.py`.
 REVISIONS = {
     "download": 1,
     "import": 1,
     "task": 1,
     "tokenizer": 1,
     "store": 1,
+    "text": 1,
     "overlap": 1,
     "check": 1,
     "pretrain": 1,
     "eval": 1,
 }
 
-# A setting added after a release goes here with the value that keeps the old behaviour. While
-# it has that value it stays out of keys, so users' finished stages stay valid.
-NEUTRAL: dict[str, Any] = {
+# Released keys lack these at the top level and hold them below it, so this list is closed. A new
+# setting is declared with `neutral.added`, and never reaches a stage while it has its default.
+_UNKEYED_AT_THE_TOP: dict[str, Any] = {
     "eval_at": [],
     "targets.unit": "token",
     "corpus.tokens": None,
-    "frozen": False,  # An eval's options go by their own names.
-    "prune_heads": False,
 }
 
-_PRESENTATION = ("title", "metrics", "micro_batch", "seeds", "skip")  # Of an eval's options.
+# Of an eval's options.
+_PRESENTATION = ("title", "metrics", "micro_batch", "seeds", "skip", "get_from")
 
 
 def decides_result(key: str) -> bool:
@@ -41,9 +42,9 @@ def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if decides_result(key)}
 
 
-def stage_key(kind: str, settings: dict[str, Any], parents: dict[str, str]) -> str:
-    return digest([kind, REVISIONS[kind], without_neutral(settings), parents])
-
-
-def without_neutral(settings: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in settings.items() if k not in NEUTRAL or v != NEUTRAL[k]}
+def stage_key(
+    kind: str, settings: dict[str, Any], parents: dict[str, str], revision: int | None = None
+) -> str:
+    """`revision` is that of the release which made the stage, if not this one."""
+    keyed = {k: v for k, v in settings.items() if (k, v) not in _UNKEYED_AT_THE_TOP.items()}
+    return digest([kind, revision or REVISIONS[kind], keyed, parents])

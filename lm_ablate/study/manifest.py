@@ -5,24 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.errors import InputError, suggestion
-from lm_ablate.storage import digest, folder_name, read_record, write_record
+from lm_ablate.evals.kinds import CUSTOM, KINDS
+from lm_ablate.evals.metric import Metric
+from lm_ablate.storage import digest, folder_name, parse_record, record_bytes, write_record
 from lm_ablate.study.keys import deciding_settings
 from lm_ablate.study.model import Arm
 from lm_ablate.study.overrides import is_path_key
-from lm_ablate.study.plan import Cell, Plan, checkpoint_shares, model_settings
+from lm_ablate.study.plan import Cell, Plan, checkpoint_shares
 from lm_ablate.study.results import ArmInfo, Prediction, Published, Trial, Tuning
+from lm_ablate.study.schema import CONTROL
 from lm_ablate.study.stage import StageFolder
 from lm_ablate.study.user_code import UserClass
 
-FORMAT = 1
-_PROBLEM_KEYS = (
-    "objective",
-    "targets.spans",
-    "targets.unit",
-    "data.",
-    "backbone.mem_len",
-    "backbone.carry",
-)
+FORMAT = 2
 
 
 @dataclass
@@ -33,6 +28,7 @@ class Column:
     finetune_seeds: int
     tasks: list[str]  # The paths of the stages that describe its data.
     overlaps: list[str]
+    measures: dict[str, Metric]  # For each of `metrics`.
 
 
 @dataclass
@@ -83,9 +79,20 @@ class Manifest:
     def save(self, runs: Path, file: str = "plan") -> None:
         write_record(study_folder(runs, self.name) / f"{file}.json", asdict(self), FORMAT)
 
+    def as_bytes(self) -> bytes:
+        return record_bytes(asdict(self), FORMAT)
+
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        record = read_record(path, FORMAT)
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def parse(cls, content: bytes, source: Path) -> "Manifest":
+        record = parse_record(content, FORMAT, source)
+        if any("is_control" not in arm for arm in record["arms"]):
+            _migrate_from_format_1(record)
+        for column in record["columns"]:
+            column["measures"] = {name: Metric(**each) for name, each in column["measures"].items()}
         record["arms"] = [ArmInfo(**_with_tuples(arm)) for arm in record["arms"]]
         record["columns"] = [Column(**column) for column in record["columns"]]
         record["cells"] = [Cell(*cell) for cell in record["cells"]]
@@ -93,6 +100,16 @@ class Manifest:
         record["tunings"] = [tuning_from(each) for each in record["tunings"]]
         record["theory"] = [Prediction(**each) for each in record.get("theory", ())]
         return cls(**record)
+
+
+def _migrate_from_format_1(record: dict[str, Any]) -> None:
+    for arm in record["arms"]:
+        arm["is_control"] = arm["settings"].get("objective") == CONTROL
+    for column in record["columns"]:
+        key = f"evals.{column['name'].partition('@')[0]}.kind"
+        name = next(arm["settings"][key] for arm in record["arms"] if key in arm["settings"])
+        kind = KINDS.get(name, KINDS[CUSTOM])
+        column["measures"] = {metric: asdict(kind.metric(metric)) for metric in column["metrics"]}
 
 
 def tuning_from(record: dict[str, Any]) -> Tuning:
@@ -143,7 +160,6 @@ def _arm_info(arm: Arm, plan: Plan) -> ArmInfo:
         if isinstance(choice, UserClass):
             settings[f"{role}.source"] = choice.digest
     settings.pop("eval_at", None)
-    problem = {k: v for k, v in model_settings(arm).items() if k.startswith(_PROBLEM_KEYS) and v}
     shares = {share for other in plan.study.arms for share in checkpoint_shares(other)}
     suffixes = {"": True} | {
         f"@{share:g}": share in checkpoint_shares(arm) for share in sorted(shares)
@@ -154,7 +170,7 @@ def _arm_info(arm: Arm, plan: Plan) -> ArmInfo:
         tuple(arm.baselines),
         settings,
         arm.levels,
-        {f"heldout{suffix}.loss": digest([problem, plan.store(arm)]) for suffix in suffixes},
+        {},
         tuple(
             name + suffix
             for name in plan.study.evals
@@ -163,6 +179,7 @@ def _arm_info(arm: Arm, plan: Plan) -> ArmInfo:
         ),
         tuple(arm.notes),
         bool(arm.settings.get("expect_leak")),
+        arm.is_control,
     )
 
 
@@ -176,8 +193,8 @@ def _columns(plan: Plan) -> list[Column]:
         overlaps = list(dict.fromkeys(s.path for arm in arms if (s := plan.overlap(arm, name))))
         seeds = max(arm.settings.get(f"evals.{name}.seeds", 1) for arm in arms)
         shares = sorted({share for arm in arms for share in checkpoint_shares(arm)})
+        title, metrics = options["title"] or name, options["metrics"]
+        measures = {metric: arms[0].kind_of(name).metric(metric) for metric in metrics}
         for column in [*(f"{name}@{share:g}" for share in shares), name]:
-            columns.append(
-                Column(column, options["title"] or name, options["metrics"], seeds, tasks, overlaps)
-            )
+            columns.append(Column(column, title, metrics, seeds, tasks, overlaps, measures))
     return columns

@@ -1,13 +1,16 @@
 """A study with every setting resolved."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lm_ablate.evals.options import KINDS, Recipe
+from lm_ablate.evals.kinds import EvalKind
+from lm_ablate.evals.options import EvalOptions, TextData
+from lm_ablate.neutral import neutral_values
 from lm_ablate.study.results import Prediction, Published
-from lm_ablate.study.schema import CLASS_KEYS, CONTROL
-from lm_ablate.study.user_code import UserClass
+from lm_ablate.study.schema import CLASS_KEYS, CONTROL, SECTIONS
+from lm_ablate.study.user_code import UserClass, eval_kind
 
 
 def section(settings: dict[str, Any], name: str) -> dict[str, Any]:
@@ -46,7 +49,36 @@ class Arm:
         return bool(self.settings.get("train.tokens"))
 
     def is_finetuned_on(self, name: str) -> bool:
-        return issubclass(KINDS[self.settings[f"evals.{name}.kind"]], Recipe)
+        return self.kind_of(name).task is not None
+
+    def kind_of(self, name: str) -> EvalKind:
+        return eval_kind(self.settings[f"evals.{name}.kind"], self.tasks.get(name))
+
+    def options_of(self, name: str) -> EvalOptions:
+        return self.kind_of(name).options(**self.section(f"evals.{name}"))
+
+    def source_of(self, name: str) -> str:
+        """What the eval reads here: the "corpus", a "text" or "files"."""
+        kind, options = self.kind_of(name), self.section(f"evals.{name}")
+        has_text = issubclass(kind.options, TextData) and (options["path"] or options["shared"])
+        return "text" if has_text else kind.reads
+
+    def schema_at(self, owner: str) -> type:
+        """The class whose fields are the keys directly below `owner`."""
+        if owner.startswith("evals."):
+            return self.kind_of(owner.removeprefix("evals.")).options
+        return schema_of(owner, self.classes[owner]) if owner in self.classes else SECTIONS[owner]
+
+    @cached_property
+    def keyed(self) -> dict[str, Any]:
+        """What stages are made from: the settings, less later ones that are at their default."""
+        owners = {key.rpartition(".")[0] for key in self.settings}
+        neutral = {
+            f"{owner}.{key}".lstrip("."): value
+            for owner in owners
+            for key, value in neutral_values(self.schema_at(owner)).items()
+        }
+        return {k: v for k, v in self.settings.items() if (k, v) not in neutral.items()}
 
     def with_settings(self, changes: dict[str, Any]) -> "Arm":
         return replace(self, settings=self.settings | changes)

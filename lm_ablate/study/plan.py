@@ -1,13 +1,16 @@
 """The stages that a study needs. Equal work gets an equal key, and so runs once."""
 
+from collections.abc import Collection
 from copy import copy
+from dataclasses import fields
 from typing import Any, NamedTuple
 
-from lm_ablate.errors import InputError
+from lm_ablate.errors import InputError, suggestion
+from lm_ablate.evals.options import TextData
 from lm_ablate.study.input_plan import TASK_SOURCE_KEYS, InputPlan, task_class
-from lm_ablate.study.keys import decides_result, without_neutral
-from lm_ablate.study.model import Arm, Study
-from lm_ablate.study.stage import Stage
+from lm_ablate.study.keys import decides_result
+from lm_ablate.study.model import Arm, Study, section
+from lm_ablate.study.stage import Stage, paths_to_run
 from lm_ablate.study.user_code import UserClass
 
 MAX_STAGES = 200_000
@@ -22,6 +25,16 @@ class Cell(NamedTuple):
     eval: str | None
     finetune_seed: int | None
     stage: str
+
+
+class Part(NamedTuple):
+    """Some of a study's arms and seeds. Empty means all."""
+
+    arms: Collection[str] = ()
+    seeds: Collection[int] = ()
+
+
+WHOLE = Part()
 
 
 class Plan(InputPlan):
@@ -49,6 +62,26 @@ class Plan(InputPlan):
         blank.stages, blank.cells, blank._memo = {}, [], dict(self._memo)
         return blank
 
+    def to_run(self, part: Part = WHOLE) -> list[Stage]:
+        needs = {path: stage.needs for path, stage in self.stages.items()}
+        paths = paths_to_run(self.study.runs, needs, self._results_of(part) if any(part) else needs)
+        return [stage for path, stage in self.stages.items() if path in paths]
+
+    def _results_of(self, part: Part) -> set[str]:
+        arms = {arm.name: arm for arm in self.study.arms}
+        for name in (name for name in part.arms if name not in arms):
+            raise InputError(f"--only: the study has no arm '{name}'.{suggestion(name, arms)}")
+        cells = [cell for cell in self.cells if not part.arms or cell.arm in part.arms]
+        seeds = sorted({cell.seed for cell in cells})
+        for seed in (seed for seed in part.seeds if seed not in seeds):
+            raise InputError(f"--only-seed: there is no seed {seed}, only {str(seeds)[1:-1]}.")
+        cells = [cell for cell in cells if not part.seeds or cell.seed in part.seeds]
+        paths = {cell.stage for cell in cells}
+        for arm in (arms[name] for name in {cell.arm for cell in cells}):
+            paths |= {self._check(arm).path}
+            paths |= {stage.path for name in arm.evals if (stage := self.overlap(arm, name))}
+        return paths
+
     def _size(self) -> int:
         per_seed = (
             1
@@ -70,7 +103,7 @@ class Plan(InputPlan):
                     self.cells.append(Cell(arm.name, seed, column, tuning_seed, stage.path))
 
     def overlap(self, arm: Arm, name: str) -> Stage | None:
-        is_running_text = arm.settings[f"evals.{name}.kind"] != "wordsim"
+        is_running_text = getattr(arm.kind_of(name).options, "is_running_text", True)
         if not (arm.trains and is_running_text and (task := self.task(arm, name))):
             return None
         return self._add(
@@ -86,11 +119,15 @@ class Plan(InputPlan):
             "expect_leak": arm.settings.get("expect_leak", False),
         }
         parents = self.store(arm) | self._imported(arm)
-        return self._add("check", f"check {arm.name}", settings, parents, classes=user_classes(arm))
+        for name in arm.evals:
+            if isinstance(evals[name].get("rate"), list) and arm.is_finetuned_on(name):
+                parents[f"evals.{name}"] = self.task(arm, name)["task"]
+        classes = user_classes(arm) | {f"evals.{name}": own for name, own in arm.tasks.items()}
+        return self._add("check", f"check {arm.name}", settings, parents, classes=classes)
 
     def pretrain(self, arm: Arm, seed: int, trial: dict[str, Any] | None = None) -> Stage:
         settings = model_settings(arm)
-        settings |= {key: value for key, value in arm.settings.items() if key.startswith("train.")}
+        settings |= {key: value for key, value in arm.keyed.items() if key.startswith("train.")}
         parents = self._imported(arm)
         classes = user_classes(arm)
         if arm.trains or not parents:  # Else every seed starts from the same weights.
@@ -128,10 +165,13 @@ class Plan(InputPlan):
         finetune_seed: int | None,
         at: float | None = None,
         trial: dict[str, Any] | None = None,
+        revision: int | None = None,
     ) -> Stage:
         """A `trial` is scored on the validation split, and never opens the reported one."""
         split = "test" if trial is None else "validation"
         settings = {"options": _eval_settings(arm, name), "at": at, "split": split} | (trial or {})
+        if (revision := revision or arm.kind_of(name).revision) > 1:
+            settings["revision"] = revision
         label = f"{arm.name}, seed {seed}: {name}" + (f"@{at:g}" if at else "")
         if finetune_seed is not None:
             settings |= {
@@ -164,9 +204,7 @@ def user_classes(arm: Arm) -> dict[str, UserClass]:
 
 def model_settings(arm: Arm) -> dict[str, Any]:
     """All that `blueprint.build_model` needs."""
-    settings = {
-        key: value for key, value in arm.settings.items() if key.startswith(_MODEL_SECTIONS)
-    }
+    settings = {key: value for key, value in arm.keyed.items() if key.startswith(_MODEL_SECTIONS)}
     for key in ("targets.phrases", "targets.find_phrases"):
         settings.pop(key, None)  # What they lead to is in the store.
     for role, choice in arm.classes.items():
@@ -175,12 +213,11 @@ def model_settings(arm: Arm) -> dict[str, Any]:
 
 
 def _eval_settings(arm: Arm, name: str) -> dict[str, Any]:
-    options = without_neutral(arm.section(f"evals.{name}")).items()
-    return {
-        k: v
-        for k, v in options
-        if decides_result(f"evals.{name}.{k}") and k not in TASK_SOURCE_KEYS
-    }
+    """Less those that only say where its examples or its text come from."""
+    is_text = issubclass(arm.kind_of(name).options, TextData)
+    sources = [each.name for each in fields(TextData)] if is_text else TASK_SOURCE_KEYS
+    options = section(arm.keyed, f"evals.{name}").items()
+    return {k: v for k, v in options if decides_result(f"evals.{name}.{k}") and k not in sources}
 
 
 def _runtime(arm: Arm) -> dict[str, Any]:

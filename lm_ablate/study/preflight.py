@@ -30,7 +30,7 @@ def check_arms(arms: list[Arm]) -> None:
         try:
             if model := outline_model(arm):
                 evals = {name: arm.section(f"evals.{name}") for name in arm.evals}
-                check_model(model, arm.settings.get("train.batch"), evals)
+                check_model(model, arm.settings.get("train.batch"), evals, arm.tasks)
         except InputError as error:
             faults.setdefault(str(error), []).append(f"'{arm.name}'")
     raise_problems(

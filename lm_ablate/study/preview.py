@@ -8,8 +8,9 @@ import yaml
 from rich.cells import cell_len
 
 from lm_ablate.study.model import Arm, Study
-from lm_ablate.study.plan import Plan
-from lm_ablate.study.stage import PHASES, Stage, StageFolder
+from lm_ablate.study.plan import WHOLE, Part, Plan
+from lm_ablate.study.short_finetuning import short_finetuning_warnings
+from lm_ablate.study.stage import PHASES, Stage
 from lm_ablate.study.tuned import with_tuned_settings
 
 _BYTES_PER_WEIGHT = 4
@@ -29,17 +30,19 @@ class _NoAliases(yaml.SafeDumper):
         return True
 
 
-def plan_text(study: Study) -> str:
+def plan_text(study: Study, part: Part = WHOLE) -> str:
     from lm_ablate.study.preflight import check_arms
 
     study, _ = with_tuned_settings(study, required=False)
     plan = Plan.of(study)
     check_arms(study.arms)
-    done = {path for path in plan.stages if StageFolder(study.runs, path).is_done}
-    planned = Counter(stage.kind for stage in plan.stages.values())
-    cached = Counter(plan.stages[path].kind for path in done)
+    to_run = {stage.path: stage for stage in plan.to_run(part)}
+    planned, undone, asked = (
+        Counter(stage.kind for stage in stages)
+        for stages in (plan.stages.values(), plan.to_run(), to_run.values())
+    )
     stages = [
-        [kind, planned[kind], cached[kind], planned[kind] - cached[kind]]
+        [kind, planned[kind], planned[kind] - undone[kind], asked[kind]]
         for kind in PHASES
         if planned[kind]
     ]
@@ -48,18 +51,19 @@ def plan_text(study: Study) -> str:
     flops = kept = scratch = 0.0
     for arm in study.arms:
         runs = {cell.stage for cell in plan.cells if cell.arm == arm.name and cell.eval is None}
+        count = len(runs & to_run.keys())
         if (size := _size(arm, plan.stages[min(runs)])) is None:
-            arms.append([arm.name, len(runs - done), "unknown until fetched", "", "", ""])
+            arms.append([arm.name, count, "unknown until fetched", "", "", ""])
             continue
         parameters, steps, tokens, cost = size
         weights = parameters * _BYTES_PER_WEIGHT
-        flops += cost * len(runs - done)
-        kept += weights * len(runs - done) * (1 + len(arm.settings.get("eval_at", ())))
+        flops += cost * count
+        kept += weights * count * (1 + len(arm.settings.get("eval_at", ())))
         scratch = max(scratch, _checkpoint_bytes(arm, weights))
         arms.append(
             [
                 arm.name,
-                len(runs - done),
+                count,
                 f"{parameters:,}",
                 f"{steps:,}",
                 f"{tokens:,}",
@@ -82,9 +86,8 @@ def plan_text(study: Study) -> str:
         f"Disk: {_bytes(kept)} of weights, and up to {_bytes(scratch)} of checkpoints for each "
         "running job."
     )
-    lines += _store_lines(
-        [s for s in plan.stages.values() if s.kind == "store" and s.path not in done]
-    )
+    lines += _store_lines([stage for stage in to_run.values() if stage.kind == "store"])
+    lines += short_finetuning_warnings(plan)
     lines += [*study.notes, *(f"{arm.name}: {note}" for arm in study.arms for note in arm.notes)]
     return "\n".join(lines)
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from lm_ablate.evals.metric import Metric
+
 
 @dataclass(frozen=True)
 class ArmInfo:
@@ -14,12 +16,13 @@ class ArmInfo:
     # `data.direction`, `evals.sst2.rate`. A key that does not apply to the arm is absent.
     settings: dict[str, Any]
     levels: dict[str, str] = field(default_factory=dict)  # factor -> level, for arms of a grid
-    # metric names are prefixed by their eval: "heldout.loss". Two arms get a verdict on such a
-    # metric only if their values here are equal, which says that they faced the same problem.
+    # From a plan of format 1, whose outcomes do not say what they asked. Two arms get a verdict
+    # on a key such as "heldout.loss" only if their values here are equal.
     problem_ids: dict[str, str] = field(default_factory=dict)
     skipped_evals: tuple[str, ...] = ()  # Evals that cannot apply, as `cloze` to the control.
     notes: tuple[str, ...] = ()
     leaks: bool = False  # On purpose.
+    is_control: bool = False  # Untrained.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class EvalInfo:
     name: str  # As in `scores.csv`. An intermediate checkpoint's eval is `NAME@FRACTION`.
     title: str  # The column heading. A stand-in never carries the name of the real set.
     metrics: tuple[str, ...]  # Those shown in the table; `scores.csv` holds all.
+    measures: dict[str, Metric]  # For each of them.
     finetune_seeds: int = 1
     is_published_data: bool = True  # False for a subset, a stand-in or a split of our own.
     notes: tuple[str, ...] = ()  # Data sizes, overlap with the corpus, and so on.
@@ -38,6 +42,7 @@ class Provenance:
     version: str
     commit: str  # Ends in `+changes` if the tree was not clean; empty outside a checkout.
     seconds: float
+    cpu_seconds: float = 0.0  # Of its last try.
 
 
 @dataclass(frozen=True)
@@ -77,8 +82,15 @@ class Measurement:
     trivial: dict[str, float]  # For `heldout`, "loss" is the unigram loss on the same targets.
     examples_id: str
     notes: tuple[str, ...]
-    folder: Path  # For `read_example_values`.
+    folder: Path  # For `read_examples`.
     provenance: Provenance
+    questions: dict[str, str] = field(default_factory=dict)
+    scorers: dict[str, str] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def question(self, metric: str) -> tuple[str, str]:
+        """Two scores compare only if this is equal."""
+        return self.questions.get(metric, self.examples_id), self.scorers.get(metric, "")
 
 
 @dataclass(frozen=True)

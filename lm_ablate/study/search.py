@@ -5,9 +5,7 @@ from math import prod
 from typing import Any
 
 from lm_ablate.errors import InputError, raise_problems, require_choice, suggestion
-from lm_ablate.evals.options import KINDS
-from lm_ablate.study.model import Arm, Range, Search, Study, schema_of
-from lm_ablate.study.schema import SECTIONS
+from lm_ablate.study.model import Arm, Range, Search, Study
 from lm_ablate.study.study_file import mapping
 from lm_ablate.study.values import Given, convert, defaults, key_types
 
@@ -23,7 +21,8 @@ _SEARCHABLE = (
     "finetune.",
 )
 # These change what is predicted or what it is predicted from, and so what a loss means.
-_CHANGES_THE_PROBLEM = ("objective.", "data.", "targets.", "backbone.mem_len", "backbone.carry")
+_CHANGES_THE_PROBLEM = ("objective.", "data.", "targets.")
+_MEMORY = ("backbone.mem_len", "backbone.carry")
 
 
 @dataclass
@@ -87,6 +86,11 @@ def losses_compare(space: dict[str, Range]) -> bool:
     return not any(key.startswith(_CHANGES_THE_PROBLEM) for key in space)
 
 
+def curves_compare(space: dict[str, Range]) -> bool:
+    """For pruning. A model may learn to use its memory only late in a run."""
+    return losses_compare(space) and not space.keys() & _MEMORY
+
+
 def _keys_of(written: str, arm: Arm) -> list[str]:
     tasks = [name for name in arm.evals if arm.is_finetuned_on(name)]
     leaf = written.rpartition(".")[2]
@@ -98,13 +102,6 @@ def _keys_of(written: str, arm: Arm) -> list[str]:
     return [key for key in keys if key in arm.settings]
 
 
-def _schema_of(key: str, arm: Arm) -> type:
-    owner = key.rpartition(".")[0]
-    if owner.startswith("evals."):
-        return KINDS[arm.settings[f"{owner}.kind"]]
-    return schema_of(owner, arm.classes[owner]) if owner in arm.classes else SECTIONS[owner]
-
-
 def _read_range(written: str, given: Given, arms: list[Arm]) -> Range:
     users = [(key, arm) for arm in arms for key in _keys_of(written, arm)]
     if not users or not written.startswith(_SEARCHABLE):
@@ -112,7 +109,8 @@ def _read_range(written: str, given: Given, arms: list[Arm]) -> Range:
         raise InputError(
             f"is no setting that can be searched here.{suggestion(written, known)}".rstrip(".?")
         )
-    schema, leaf = _schema_of(*users[0]), written.rpartition(".")[2]
+    key, arm = users[0]
+    schema, leaf = arm.schema_at(key.rpartition(".")[0]), written.rpartition(".")[2]
     if isinstance(given.value, list) and len(given.value) > 1:
         return Range(tuple(dict.fromkeys(convert(schema, leaf, item) for item in given.value)))
     bounds: dict[str, Any] = given.value if isinstance(given.value, dict) else {}
@@ -162,8 +160,3 @@ def _problems(search: Search, study: Study) -> list[str]:
                 "compared. Set tune.metric to cloze.loss or to a task's metric."
             )
     return problems
-
-
-def as_cost(metric: str, score: float) -> float:
-    """Searches minimise."""
-    return score if "loss" in metric else -score

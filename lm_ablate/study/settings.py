@@ -1,15 +1,14 @@
 """One arm's settings: class defaults, then its groups, then what the user wrote."""
 
 import glob
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lm_ablate.errors import InputError, noted_in, suggestion
-from lm_ablate.evals.options import (
-    KINDS,
-    Recipe,
-)
+from lm_ablate.evals.kinds import KINDS
+from lm_ablate.evals.options import Recipe
 from lm_ablate.study.effects import reason_for_no_effect
 from lm_ablate.study.eval_settings import EvalResolver
 from lm_ablate.study.groups import ARM_GROUPS, Groups
@@ -177,13 +176,15 @@ class Resolver:
             raise InputError(f"{role}/{choice.value}.yaml needs `_target_: FILE.py:Class`.")
         return str(name)
 
-    def user_class(self, given: Given, folder: Path | None) -> UserClass:
+    def user_class(
+        self, given: Given, folder: Path | None, load: Callable[[UserClass], Any] = UserClass.load
+    ) -> UserClass:
         file, _, name = given.value.rpartition(":")
         try:
             user = UserClass.read(
                 folder / file if folder else Path(self._locate(file, given)), name
             )
-            user.load()
+            load(user)
         except InputError as error:
             raise InputError(f"{given.place}: {error}") from error
         return user
@@ -199,8 +200,8 @@ class Resolver:
         """Why a key that exists elsewhere does nothing here; None if it exists nowhere."""
         owner, _, leaf = key.rpartition(".")
         name = owner.removeprefix("evals.")
-        kinds: Any = KINDS.values()
-        is_option = any(leaf in key_types(schema) for schema in kinds)
+        schemas: list[type] = [kind.options for kind in KINDS.values()]
+        is_option = any(leaf in key_types(schema) for schema in schemas)
         if owner == "finetune" and is_option:
             return "no fine-tuned eval takes it"
         if owner.startswith("evals.") and is_option and name not in arm.evals:

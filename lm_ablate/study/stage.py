@@ -1,6 +1,7 @@
 """A stage, and its folder. The files in that folder are the only truth about its state."""
 
 import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,7 @@ PHASES = {
     "task": 1,
     "tokenizer": 2,
     "store": 2,
+    "text": 2,
     "check": 2,
     "overlap": 3,
     "pretrain": 3,
@@ -24,7 +26,9 @@ PHASES = {
 }
 NEEDS_NETWORK = ("download", "import")
 COMPUTE = ("pretrain", "eval")
+RESULTS = ("task", "text", "overlap", "check", *COMPUTE)  # The others only serve these.
 OVERLAP_FILE = "overlap.json"
+MERGED = "merged"  # Below `runs`. Results from elsewhere, on which no stage can be built.
 
 State = Literal["done", "running", "queued", "failed", "waiting"]
 
@@ -89,3 +93,21 @@ class StageFolder:
         self, cause: str, fault: Literal["input", "diverged", "crash"] = "crash"
     ) -> None:
         self.write("failed", {"cause": cause, "fault": fault, "time": time.time()})
+
+
+def result_of(runs: Path, path: str) -> StageFolder | None:
+    """Where the report finds a finished stage."""
+    folders = (StageFolder(runs, path), StageFolder(runs / MERGED, path))
+    return next((folder for folder in folders if folder.is_done), None)
+
+
+def paths_to_run(runs: Path, needs: Mapping[str, Sequence[str]], wanted: Iterable[str]) -> set[str]:
+    """The `wanted` results that are lacking, and all that must be done here to make them."""
+    pending = [path for path in wanted if path.startswith(RESULTS) and not result_of(runs, path)]
+    seen, missing = set(), set()
+    while pending:
+        if (path := pending.pop()) not in seen and not StageFolder(runs, path).is_done:
+            missing.add(path)
+            pending += needs[path]
+        seen.add(path)
+    return missing

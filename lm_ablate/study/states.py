@@ -6,7 +6,7 @@ from typing import Any
 
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.slurm_queue import active_jobs
-from lm_ablate.study.stage import StageFolder, State
+from lm_ablate.study.stage import StageFolder, State, paths_to_run
 
 
 class States:
@@ -28,6 +28,11 @@ class States:
         return next(filter(None, map(self.first_failure, self._stages[path]["needs"])), None)
 
     @cached_property
+    def _to_run(self) -> set[str]:
+        needs = {path: stage["needs"] for path, stage in self._stages.items()}
+        return paths_to_run(self._runs, needs, needs)
+
+    @cached_property
     def _active_jobs(self) -> set[str]:
         return active_jobs()
 
@@ -42,6 +47,8 @@ class States:
             return "done", None
         if folder.is_running:
             return "running", None
+        if path not in self._to_run:  # Its result was merged, or all that it serves.
+            return "done", None
         if failure := folder.read("failed"):
             return "failed", failure | {"log": folder.log.relative_to(self._runs.parent).as_posix()}
         if (job := folder.read("job")) is None:

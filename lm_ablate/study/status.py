@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from lm_ablate.study.manifest import Manifest, last_job_folder
-from lm_ablate.study.stage import COMPUTE, StageFolder, State
+from lm_ablate.study.stage import COMPUTE, State, result_of
 from lm_ablate.study.states import States
 from lm_ablate.training.progress import duration, read_progress
 
@@ -27,9 +27,12 @@ def status_text(manifest: Manifest, runs: Path) -> str:
                 f"  failed   {stage['label']}: {failure['cause']}\n           log: {failure['log']}"
             )
         elif path.startswith("pretrain/"):
-            models.append(f"  {states.of(path):8} {stage['label']}: runs/{path}")
-        if path.startswith(COMPUTE) and states.of(path) == "done":
-            done = StageFolder(runs, path).read("done") or {}
+            result = result_of(runs, path)
+            is_merged = result is not None and result.folder != runs / path
+            where = "merged, without its weights" if is_merged else f"runs/{path}"
+            models.append(f"  {states.of(path):8} {stage['label']}: {where}")
+        if path.startswith(COMPUTE) and (result := result_of(runs, path)):
+            done = result.read("done") or {}
             lines += [f"  warning  {stage['label']}: {text}" for text in done.get("warnings", ())]
     last = last_job_folder(runs, manifest.name, command)
     if (failure := last.read("failed")) and (job := last.read("job")):

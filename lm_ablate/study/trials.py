@@ -24,7 +24,7 @@ from lm_ablate.storage import read_record
 from lm_ablate.study.model import Arm, Range
 from lm_ablate.study.plan import Plan
 from lm_ablate.study.results import Trial, Tuning
-from lm_ablate.study.search import PRETRAIN, as_cost, losses_compare, trial_count
+from lm_ablate.study.search import PRETRAIN, curves_compare, trial_count
 from lm_ablate.study.stage import Stage, StageFolder
 from lm_ablate.study.tuned import TUNING_SEED, score_stage, scored_eval
 from lm_ablate.training import progress
@@ -52,6 +52,7 @@ class Searcher:
         self._plan, self._arm, self._target, self._space = plan, arm, target, space
         self._search = plan.study.search
         self._eval, self._metric = scored_eval(target, arm, self._search)
+        self._cost = arm.kind_of(self._eval).metric(self._metric).cost
         self.best_model = model
         self.diverged: set[str] = set()
 
@@ -87,7 +88,7 @@ class Searcher:
             state = {"complete": TrialState.COMPLETE, "running": TrialState.RUNNING}.get(
                 attempt.state, TrialState.PRUNED
             )
-            value = None if attempt.score is None else as_cost(self._metric, attempt.score)
+            value = None if attempt.score is None else self._cost(attempt.score)
             study.add_trial(
                 create_trial(
                     state=state, value=value, params=attempt.settings, distributions=distributions
@@ -98,7 +99,7 @@ class Searcher:
 
     def _attempt(self, settings: dict[str, Any], ended: list[_Attempt]) -> _Attempt:
         arm = self._arm.with_settings(settings)
-        prunes = self._search.prune and losses_compare(self._space)
+        prunes = self._search.prune and curves_compare(self._space)
         curves = [list(each.curve) for each in ended if each.state == "complete" and each.curve]
         watched: dict[str, Any] = {"prune_against": curves} if prunes else {}
         if self._target == PRETRAIN:
@@ -155,7 +156,7 @@ class Searcher:
             raise InputError(
                 f"tune: every trial of '{self._arm.name}' diverged. Narrow tune.space."
             )
-        best = min(complete, key=lambda each: as_cost(self._metric, each.score or 0.0))
+        best = min(complete, key=lambda each: self._cost(each.score))
         self.best_model = best.model
         return Tuning(
             self._arm.name,

@@ -24,9 +24,16 @@ def scored_eval(target: str, arm: Arm, search: Search) -> tuple[str, str]:
     return target, arm.settings[f"evals.{target}.metrics"][0]
 
 
-def score_stage(plan: Plan, arm: Arm, model: Stage, name: str, trial: dict | None = None) -> Stage:
+def score_stage(
+    plan: Plan,
+    arm: Arm,
+    model: Stage,
+    name: str,
+    trial: dict | None = None,
+    revision: int | None = None,
+) -> Stage:
     finetune_seed = 0 if arm.is_finetuned_on(name) else None
-    return plan.evaluate(arm, TUNING_SEED, model, name, finetune_seed, trial=trial or {})
+    return plan.evaluate(arm, TUNING_SEED, model, name, finetune_seed, None, trial or {}, revision)
 
 
 def search_file(scratch: Plan, arm: Arm, target: str, space: dict[str, Range]) -> Path:
@@ -37,7 +44,9 @@ def search_file(scratch: Plan, arm: Arm, target: str, space: dict[str, Range]) -
     search = scratch.study.search
     assert search is not None
     name, metric = scored_eval(target, arm, search)
-    untuned = score_stage(scratch, arm, scratch.pretrain(arm, TUNING_SEED), name)
+    # A kind's revision also rises for a metric that is new, which leaves this search as it was.
+    revision = arm.kind_of(name).metric(metric).revision
+    untuned = score_stage(scratch, arm, scratch.pretrain(arm, TUNING_SEED), name, None, revision)
     ranges = {key: asdict(each) for key, each in space.items()}
     how = [search.sampler, search.prune, search.parallel, trial_count(space, search), metric]
     return scratch.study.runs / "tuning" / f"{digest([untuned.key, ranges, how])}.json"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from lm_ablate.errors import InputError
-from lm_ablate.study.execute import fetch, missing_stages, report_failures, run_here, say
+from lm_ablate.study.execute import fetch, report_failures, run_here, say
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.model import Study
 from lm_ablate.study.plan import Plan
@@ -75,7 +75,9 @@ class _Tuner:
                 self.tunings.append(tuning)
                 arm, model = arm.with_settings(tuning.best), searcher.best_model
         Manifest.of_tuning(self.plan).save(study.runs, "tuning")
-        missing = missing_stages(self.plan)
+        missing = [
+            s for s in self.plan.stages.values() if not StageFolder(study.runs, s.path).is_done
+        ]
         stuck = self._lost | (self.attempted & {stage.path for stage in missing})
         stages = []
         for stage in missing:

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.errors import InputError, suggestion
+from lm_ablate.evals.kinds import KINDS, EvalKind
+from lm_ablate.neutral import added, neutral_values
 from lm_ablate.storage import digest
-from lm_ablate.study.schema import SHARED_SWITCHES
+from lm_ablate.study.schema import CLASS_KEYS, SHARED_SWITCHES
 
 _SUPPLIED_ARGUMENTS = {"backbone", "vocab_size", "max_length", "optimization"}
 _KEY_TYPES = [kind | None for kind in (int, float, bool, str)] + [int, float, bool, str]
@@ -37,10 +39,25 @@ class UserClass:
         return digest(self.sources)
 
     def load(self) -> type:
-        return _import(self)
+        if not isinstance(found := _import(self), type):
+            raise InputError(f"{self.name} is an eval's record, and a class is needed here.")
+        return found
 
     def schema(self) -> type:
         return _schema(self)
+
+
+@cache
+def eval_kind(name: str, user: UserClass | None) -> EvalKind:
+    if user is None:
+        return KINDS[name]
+    if isinstance(found := _import(user), EvalKind):
+        return found
+    from lm_ablate.evals.custom import Task, kind_of_task
+
+    if not issubclass(found, Task) or not found.metrics:
+        raise InputError(f"{user.name} must be a lm_ablate.Task with `metrics`, or an EvalKind.")
+    return kind_of_task(found)
 
 
 def constructor_parameters(kind: Any) -> set[str]:
@@ -76,7 +93,7 @@ _copies: list[tempfile.TemporaryDirectory[str]] = []
 
 
 @cache
-def _import(user: UserClass) -> type:
+def _import(user: UserClass) -> type | EvalKind:
     """Import from a private copy of the source, so that the code is the code that was hashed."""
     copy = tempfile.TemporaryDirectory(prefix="lm_ablate_code_")
     for relative, text in user.sources:
@@ -94,7 +111,7 @@ def _import(user: UserClass) -> type:
         members = vars(importlib.import_module(user.module))
     except Exception as error:
         raise InputError(f"{user.module}.py cannot be imported: {error!r}") from error
-    if not isinstance(found := members.get(user.name), type):
+    if not isinstance(found := members.get(user.name), type | EvalKind):
         classes = [name for name, member in members.items() if isinstance(member, type)]
         raise InputError(
             f"{user.module}.py has no class {user.name}.{suggestion(user.name, classes)}"
@@ -110,10 +127,11 @@ def _schema(user: UserClass) -> type:
     """
     direct = constructor_parameters(user.load())
     parameters: dict[str, inspect.Parameter] = {}
+    owners: dict[str, type] = {}
     for ancestor in user.load().__mro__:
         if "__init__" in vars(ancestor):
             own = inspect.signature(vars(ancestor)["__init__"], eval_str=True).parameters
-            parameters = dict(own) | parameters
+            parameters, owners = dict(own) | parameters, dict.fromkeys(own, ancestor) | owners
             if not any(each.kind is each.VAR_KEYWORD for each in own.values()):
                 break
     keys: list[Any] = []
@@ -124,9 +142,17 @@ def _schema(user: UserClass) -> type:
         is_ours = name in _SUPPLIED_ARGUMENTS or name in SHARED_SWITCHES.values()
         if kind in _KEY_TYPES and parameter.default is not parameter.empty and not is_ours:
             typed = (kind, parameter.default) if name in direct else (kind | None, None)
-            keys.append((name, typed[0], field(default=typed[1])))
+            is_later = name not in direct and _is_added_to_ours(owners[name], name)
+            keys.append((name, typed[0], added(None) if is_later else field(default=typed[1])))
     switches = tuple(key for key, argument in SHARED_SWITCHES.items() if argument in parameters)
     can_hide = sum("hide" in vars(ancestor) for ancestor in user.load().__mro__) > 1
     traits = {"switches": switches, "can_hide": can_hide, "allows_negative": True}
     traits |= {k: getattr(user.load(), k, True) for k in ("is_language_model", "has_heldout_loss")}
     return make_dataclass("UserKeys", keys, namespace=traits)
+
+
+def _is_added_to_ours(owner: type, name: str) -> bool:
+    """A subclass inherits what we add to its base, which must leave its stage keys alone too."""
+    schemas = (each.get(owner.__name__) for each in CLASS_KEYS.values())
+    is_ours = owner.__module__.startswith("lm_ablate.")
+    return is_ours and any(name in neutral_values(schema) for schema in schemas if schema)

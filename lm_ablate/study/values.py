@@ -8,13 +8,14 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
 
-from omegaconf import OmegaConf
+from omegaconf import BooleanNode, FloatNode, IntegerNode
 from omegaconf.errors import OmegaConfBaseException
 
 from lm_ablate.errors import InputError
 
 _NUMBER = re.compile(r"(-?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)([kmb]?)", re.IGNORECASE)
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_NODES: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode}
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -29,6 +30,7 @@ class KeyType(NamedTuple):
     element: type
     is_list: bool
     is_optional: bool
+    may_be_list: bool  # For a key that takes one value, or several to choose from.
 
 
 @cache
@@ -41,7 +43,10 @@ def key_types(schema: type) -> dict[str, KeyType]:
         hint = next(option for option in options if option is not NoneType)
         is_list = get_origin(hint) is list
         types[field.name] = KeyType(
-            get_args(hint)[0] if is_list else hint, is_list, NoneType in options
+            get_args(hint)[0] if is_list else hint,
+            is_list,
+            NoneType in options,
+            list[hint] in options,  # type: ignore[valid-type]
         )
     return types
 
@@ -63,6 +68,9 @@ def convert(schema: type, name: str, value: Any) -> Any:
         return None if kind.is_optional else []
     if not isinstance(value, list | tuple):
         return _convert(schema, name, (value,) if kind.is_list else value, as_list=kind.is_list)
+    if kind.may_be_list and value:
+        distinct = sorted(set(_convert(schema, name, tuple(value), as_list=True)))
+        return distinct if len(distinct) > 1 else distinct[0]
     if not kind.is_list:
         raise InputError(f"takes one value, not the list {list(value)}")
     return _convert(schema, name, tuple(value), as_list=True)
@@ -79,29 +87,22 @@ def _convert(schema: type, name: str, value: Any, as_list: bool) -> Any:
     items = value if as_list else (value,)
     if None in items:
         raise InputError(f"needs {_TYPE_NAMES[element]}, and is empty")
-    converted = [_convert_item(schema, name, str(item), as_list) for item in items]
+    converted = [_convert_item(schema, name, str(item)) for item in items]
     return converted if as_list else converted[0]
 
 
 @cache
-def _convert_item(schema: type, name: str, text: str, as_list: bool) -> Any:
+def _convert_item(schema: type, name: str, text: str) -> Any:
     element = key_types(schema)[name].element
     if element is str:
         return text  # Past OmegaConf, which would read `${...}` in a path as a reference.
     item: Any = text
     if element is not bool and (number := parse_number(text)) is not None:
         item = int(number) if number == int(number) else float(number)
-    node = _typed_config(schema)
     try:
-        OmegaConf.update(node, name, [item] if as_list else item, merge=False)
-        typed = node[name][0] if as_list else node[name]
+        typed = _NODES[element]().validate_and_convert(item)
     except (OmegaConfBaseException, OverflowError) as error:
         raise InputError(f"needs {_TYPE_NAMES[element]}, not '{text}'") from error
     if not math.isfinite(typed) or (typed < 0 and not getattr(schema, "allows_negative", False)):
         raise InputError(f"cannot be {text}")
     return typed
-
-
-@cache
-def _typed_config(schema: type) -> Any:
-    return OmegaConf.structured(schema)

@@ -33,6 +33,7 @@ _STAGE_CODE: dict[str, Callable[[Job], None]] = {
     "task": preparing.read_task,
     "tokenizer": preparing.make_tokenizer,
     "store": preparing.make_store,
+    "text": preparing.read_text,
     "overlap": preparing.measure_overlap,
     "check": preparing.check_arm,
     "pretrain": pretraining.pretrain,

@@ -15,27 +15,29 @@ from lm_ablate.text.units import without_marks
 log = logging.getLogger(__name__)
 
 
-def find_corpus_files(patterns: Sequence[str], encoding: str = "utf-8") -> list[Path]:
+def find_corpus_files(
+    patterns: Sequence[str], encoding: str = "utf-8", key: str = "corpus"
+) -> list[Path]:
     readable = []
-    for file in find_files(patterns, "corpus.path"):
+    for file in find_files(patterns, f"{key}.path"):
         if is_binary(file, encoding) and not is_parquet(file):
-            _refuse_unmarked_utf16(file)
+            _refuse_unmarked_utf16(file, key)
             log.warning("Skipping %s: it is neither text nor Parquet.", file)
         elif file.stat().st_size:
             readable.append(file)
     if not readable:
-        raise InputError(f"corpus.path: '{', '.join(patterns)}' holds no text.")
+        raise InputError(f"{key}.path: '{', '.join(patterns)}' holds no text.")
     return readable
 
 
-def _refuse_unmarked_utf16(file: Path) -> None:
+def _refuse_unmarked_utf16(file: Path, key: str) -> None:
     """Its zero bytes make it look binary, and skipping it would lose text."""
     for encoding in ("utf-16-le", "utf-16-be"):
         words = "".join(first_bytes(file).decode(encoding, "replace").split())
         if words.isprintable() and sum(map(str.isascii, words)) > len(words) / 2:
             raise InputError(
                 f"{file} looks like UTF-16 without a byte-order mark. "
-                f"Set corpus.encoding={encoding}."
+                f"Set {key}.encoding={encoding}."
             )
 
 

@@ -107,8 +107,16 @@ class TokenStore:
         chosen = np.flatnonzero(self._splits == SPLITS.index(name))
         return Split(name, self, chosen[np.argsort(self._hashes[chosen], kind="stable")])
 
+    def hashes(self, split: str) -> NDArray[np.uint64]:
+        """Of its documents, by `document_hash`."""
+        return self._hashes[self._splits == SPLITS.index(split)]
+
     def unigram_log_probabilities(self) -> NDArray[np.float64]:
         return self.split("train").unigram_log_probabilities()
+
+
+def document_hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
 def build_store(
@@ -132,8 +140,7 @@ def build_store(
             ids.write(tokens.astype(dtype).tobytes())
             marks.write(flags.tobytes())
             ends.append(ends[-1] + len(tokens))
-            content = hashlib.blake2b(" ".join(sentences).encode(), digest_size=8)
-            hashes.append(int.from_bytes(content.digest()))
+            hashes.append(document_hash(" ".join(sentences)))
     offsets = np.array(ends)
     splits = _assign_splits(np.array(hashes), np.diff(offsets), heldout)
     stored = np.memmap(folder / "tokens.bin", dtype, "r")

@@ -10,7 +10,8 @@ from lightning import Trainer
 from lm_ablate import MaskedLM, TransformerXL, VanillaTransformer
 from lm_ablate.evals.examples import TaskFolder
 from lm_ablate.evals.finetune import FineTuning
-from lm_ablate.evals.options import KINDS
+from lm_ablate.evals.kinds import KINDS
+from lm_ablate.evals.material import Material
 from lm_ablate.evals.tasks import prepare_task
 from lm_ablate.text.layout import Layout
 from tests.support import NOUNS, REPOSITORY, make_backbone
@@ -26,7 +27,7 @@ def options_of(kind, **settings):
     settings = (
         yaml.safe_load(shipped.read_text()) if shipped.exists() else {"kind": kind}
     ) | settings
-    return KINDS[settings["kind"]](**settings)
+    return KINDS[settings["kind"]].options(**settings)
 
 
 def write_files(folder, files):
@@ -124,3 +125,7 @@ def choice_row(rng):
 
 
 ROWS = {"classification": classification_row, "span": span_row, "choice": choice_row}
+
+
+def material_of(store, split="test"):
+    return Material(store.folder, split)

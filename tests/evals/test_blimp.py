@@ -5,6 +5,7 @@ from lm_ablate import AutoregressiveLM, MaskedLM, PermutationLM
 from lm_ablate.backbones.base import Problem
 from lm_ablate.errors import InputError
 from lm_ablate.evals.blimp import score_blimp, sentence_losses
+from lm_ablate.evals.material import Material
 from lm_ablate.text.layout import Layout
 from tests.evals.tasks import BACKBONES, prepared, sensitive_model
 
@@ -66,12 +67,12 @@ def test_the_likelier_sentence_wins_and_a_tie_loses(tokenizer, tmp_path, objecti
     pairs = [("The cat.", "The dog."), ("The dog.", "The cat."), ("The cat.", "The cat.")]
     rows = [{"good": good, "bad": bad, "UID": "pets"} for good, bad in pairs]
     options, folder = prepared(tmp_path, "blimp", {"pets.jsonl": rows})
-    outcome = score_blimp(model, options, folder.folder, "test")
+    outcome = score_blimp(model, options, Material(folder.folder, "test"))
     assert outcome.values["accuracy"].tolist() == [100, 0, 0]
     assert (outcome.predictions, outcome.groups) == (["good", "bad", "tie"], ["pets"] * 3)
     assert (outcome.details, outcome.trivial) == ({"scorer": scorer, "ties": 1}, {"accuracy": 50})
     with pytest.raises(InputError, match="validation_share"):
-        score_blimp(model, options, folder.folder, "validation")
+        score_blimp(model, options, Material(folder.folder, "validation"))
 
 
 def test_a_cap_takes_from_every_paradigm(tmp_path):

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from lm_ablate.evals.example_scores import AnswerMatch
 from lm_ablate.evals.finetune import FineTuning
-from lm_ablate.evals.metrics import AnswerMatch
 from lm_ablate.evals.overlap import measure_overlap
 from lm_ablate.evals.tasks import read_task
 from lm_ablate.text.corpus import Corpus

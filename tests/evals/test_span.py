@@ -10,8 +10,8 @@ from torchmetrics.functional.text import squad
 
 from lm_ablate import AutoregressiveLM
 from lm_ablate.evals.abstention import Attempts
+from lm_ablate.evals.example_scores import AnswerMatch
 from lm_ablate.evals.heads import BertSpanHead, SpanInput, XLNetSpanHead
-from lm_ablate.evals.metrics import AnswerMatch
 from lm_ablate.evals.windows import Passage, slide
 from lm_ablate.text.layout import Layout
 from tests.evals.oracle import oracle_outcome

@@ -12,7 +12,7 @@ import torch
 from lm_ablate import AutoregressiveLM, MaskedLM, TransformerXL
 from lm_ablate.errors import InputError
 from lm_ablate.evals.groups import sentences_of_phrases
-from lm_ablate.evals.options import KINDS
+from lm_ablate.evals.kinds import KINDS
 from lm_ablate.evals.task_files import fetch_task, task_files
 from lm_ablate.evals.tasks import check_fit
 from lm_ablate.text.layout import Layout
@@ -204,7 +204,7 @@ def test_only_a_causal_mask_can_be_lifted():
 )
 def test_a_bad_option_is_named(kind, key, value):
     with pytest.raises(InputError, match=f"^{key} is"):
-        KINDS[kind](**{key: value})
+        KINDS[kind].options(**{key: value})
 
 
 def test_unset_lengths_are_the_papers_at_their_length_and_fit_any_other():
@@ -212,9 +212,9 @@ def test_unset_lengths_are_the_papers_at_their_length_and_fit_any_other():
     assert (span.window_step, span.question_tokens) == (128, 64)
     assert options_of("choice", length=512).question_tokens == 128
     for length in range(8, 200):
-        span = KINDS["span"](length=length)
+        span = KINDS["span"].options(length=length)
         assert 0 < span.window_step <= length - 3 - span.question_tokens
-        assert KINDS["choice"](length=length).question_tokens + 3 < length
+        assert KINDS["choice"].options(length=length).question_tokens + 3 < length
 
 
 def test_planning_and_reading_import_no_torch():

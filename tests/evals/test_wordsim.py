@@ -7,6 +7,7 @@ import torch
 from scipy.stats import spearmanr
 
 from lm_ablate import InputError, SkipGram, StaticVectors
+from lm_ablate.evals.material import Material
 from lm_ablate.evals.wordsim import score_wordsim, spearman_by_example
 from lm_ablate.inspection.vectors import named_vectors, write_projector, write_word2vec
 from lm_ablate.text.layout import Layout
@@ -33,7 +34,7 @@ def pairs_file():
 def test_gensim_reads_our_export_and_scores_it_as_we_do(model, tmp_path):
     keyed = pytest.importorskip("gensim.models").KeyedVectors
     options, folder = prepared(tmp_path, "wordsim", pairs_file())
-    outcome = score_wordsim(model, options, folder.folder, "test")
+    outcome = score_wordsim(model, options, Material(folder.folder))
     write_word2vec(model, tmp_path / "vectors.txt")
     theirs = keyed.load_word2vec_format(tmp_path / "vectors.txt")
     _, spearman, unknown = theirs.evaluate_word_pairs(tmp_path / "files" / "pairs.tsv")
@@ -61,7 +62,7 @@ def test_words_in_pieces_count_only_if_asked(tokenizer, tmp_path):
     model, found = sensitive_model(tokenizer), []
     for split_words in (False, True):
         options, folder = prepared(tmp_path, "wordsim", pairs_file(), split_words=split_words)
-        found.append(score_wordsim(model, options, folder.folder, "test"))
+        found.append(score_wordsim(model, options, Material(folder.folder)))
     whole = sum(len(tokenizer.encode(word)) == 1 for word in [*NOUNS, "Old", "zebra"])
     scored = [np.isfinite(each.values["spearman"]).sum() for each in found]
     assert scored == [whole * (whole - 1) / 2, 55] and whole < 11

@@ -17,7 +17,7 @@ from lm_ablate.evals.options import ClozeOptions, HeldoutOptions
 from lm_ablate.evals.passages import frame
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
-from tests.evals.tasks import BACKBONES, sensitive_model
+from tests.evals.tasks import BACKBONES, material_of, sensitive_model
 from tests.objectives.rows import make_row
 
 LENGTH, GAP = 12, 6
@@ -51,10 +51,11 @@ def log_probabilities(model, passage, at, hidden):
     return model.logits(model.backbone(problem).read[0, at]).log_softmax(0)
 
 
-def span_loss(model, passage):
+def span_loss(model, passage, in_turn=False):
     """A masked model fills each place alone; the others read the places already filled."""
     span = list(range(GAP, GAP + SPAN))
-    hidden = {at: span if isinstance(model, MaskedLM) else span[at - GAP :] for at in span}
+    is_at_once = isinstance(model, MaskedLM) and not in_turn
+    hidden = {at: span if is_at_once else span[at - GAP :] for at in span}
     return -sum(log_probabilities(model, passage, at, hidden[at])[passage[at]] for at in span)
 
 
@@ -66,7 +67,7 @@ def test_cloze_equals_a_token_by_token_loop(store, monkeypatch, objective, backb
         sensitive_model(store.tokenizer, backbone, objective, dropout=0.5),
         store.split("test"),
     )
-    outcome = score_cloze(model.train(), CLOZE, split)
+    outcome = score_cloze(model.train(), CLOZE, material_of(store))
     assert model.training and len(outcome.ids) == 5
     model.eval()
     for number, gap in enumerate(map(int, outcome.ids)):
@@ -76,8 +77,12 @@ def test_cloze_equals_a_token_by_token_loop(store, monkeypatch, objective, backb
             "accuracy": 100 * (scores.argmax().item() == passage[GAP]),
             "loss": -scores[passage[GAP]].item(),
             "span_loss": span_loss(model, passage).item(),
+            "chain_loss": span_loss(model, passage, in_turn=True).item(),
         }
-        found = {name: values[number] for name, values in outcome.values.items()}
+        piece = store.tokenizer.pieces()[passage[GAP]]
+        part = "word_inside_loss" if piece.isalpha() else "word_start_loss"
+        expected[part] = expected["loss"]
+        found = {k: v[number] for k, v in outcome.values.items() if not np.isnan(v[number])}
         assert found == pytest.approx(expected, rel=1e-5)
         assert outcome.predictions[number] == store.tokenizer.pieces()[scores.argmax()]
 
@@ -93,7 +98,7 @@ def test_the_span_loss_is_a_joint_distribution(tokenizer, objective, direction):
     tokens[:, GAP : GAP + SPAN] = torch.tensor([*product(possible, repeat=SPAN)])
     window, places = frame(model, tokens)
     _, losses = cloze._fill(model, window, places[GAP : GAP + SPAN], None)
-    assert (-losses).exp().sum().item() == pytest.approx(1, abs=1e-4)
+    assert (-losses.sum(1)).exp().sum().item() == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +119,7 @@ def test_which_tokens_a_guess_depends_on(store, objective, direction, seen):
     logits, _ = cloze._fill(model, window, places[GAP : GAP + 1], None)
     moved = (logits - logits[-1]).abs().amax((1, 2)) > 1e-5
     assert moved.nonzero().flatten().tolist() == seen
-    notes = score_cloze(model, CLOZE, store.split("test")).notes
+    notes = score_cloze(model, CLOZE, material_of(store)).notes
     assert any("one side" in note for note in notes) == (objective is AutoregressiveLM)
 
 
@@ -125,7 +130,7 @@ def test_every_arm_is_asked_for_the_same_tokens(store):
         sensitive_model(store.tokenizer, "xl", AutoregressiveLM, Layout(direction="backward"))
     )
     options = ClozeOptions(passages=200, length=LENGTH)
-    first, *others = (score_cloze(model, options, split) for model in models)
+    first, *others = (score_cloze(model, options, material_of(store)) for model in models)
     for other in others:
         assert (other.ids, other.groups) == (first.ids, first.groups)
         assert (other.examples_id, other.trivial) == (first.examples_id, first.trivial)
@@ -135,14 +140,17 @@ def test_every_arm_is_asked_for_the_same_tokens(store):
     unigram = store.unigram_log_probabilities()
     assert first.trivial["span_loss"] == pytest.approx(-unigram[spans].sum() / 200)
     assert (
-        score_cloze(models[0], options, store.split("validation")).examples_id != first.examples_id
+        score_cloze(models[0], options, material_of(store, "validation")).examples_id
+        != first.examples_id
     )
 
 
 def test_memory_is_the_text_before_the_passage(store):
     model = sensitive_model(store.tokenizer, "xl", AutoregressiveLM, mem_len=4)
     split = store.split("test")
-    outcome = score_cloze(model, ClozeOptions(passages=5, length=LENGTH, memory=True), split)
+    outcome = score_cloze(
+        model, ClozeOptions(passages=5, length=LENGTH, memory=True), material_of(store)
+    )
     passages = [passage_at(split, int(gap), GAP + 4) for gap in outcome.ids]
     expected = [
         -log_probabilities(model, p, GAP + 4, [GAP + 4])[p[GAP + 4]].item() for p in passages
@@ -182,7 +190,7 @@ def test_a_passage_is_framed_as_in_pre_training(tokenizer, layout, expected, seg
 def test_the_heldout_loss_equals_a_token_by_token_loop(store, backbone):
     model = sensitive_model(store.tokenizer, backbone, AutoregressiveLM, Layout(8), dropout=0.5)
     split = store.split("test")
-    outcome = score_heldout(model.train(), HeldoutOptions(tokens=1), split)
+    outcome = score_heldout(model.train(), HeldoutOptions(tokens=1), material_of(store))
     model.eval()
     windows = Lanes.heldout(split, model.layout).window(0).tokens.tolist()
     asked = [(window, at) for window in windows for at in range(1, 8)]
@@ -208,7 +216,7 @@ def test_the_heldout_loss_weighs_each_target_once(store, monkeypatch, row):
             count, memory = count + problem.weights.sum().item(), states.memory
     monkeypatch.setattr(heldout, "_TOKENS_AT_ONCE", 3 * 32)
     tokens = 3 * lanes.batch * 32
-    outcome = score_heldout(model, HeldoutOptions(tokens=tokens), split)
+    outcome = score_heldout(model, HeldoutOptions(tokens=tokens), material_of(store))
     assert outcome.scores()["loss"] == pytest.approx(total / count, rel=1e-5)
     shares = sum(summed_loss(model, split, tokens, rank, 2) for rank in range(2))
     assert shares.tolist() == pytest.approx([total, count], rel=1e-5)
@@ -220,17 +228,15 @@ def test_heldout_targets_do_not_follow_the_training_seed(store):
         model, _ = make_row(row, store)
         model.seed = seed
         torch.manual_seed(seed)
-        ids.append(
-            score_heldout(model, HeldoutOptions(tokens=512), store.split("test")).examples_id
-        )
+        ids.append(score_heldout(model, HeldoutOptions(tokens=512), material_of(store)).examples_id)
     assert ids[0] == ids[1] != ids[2]
 
 
 @pytest.mark.parametrize(
     "score",
     [
-        lambda model, split: score_cloze(model, CLOZE, split),
-        lambda model, split: score_heldout(model, HeldoutOptions(), split),
+        lambda model, material: score_cloze(model, CLOZE, material),
+        lambda model, material: score_heldout(model, HeldoutOptions(), material),
         lambda model, _: sentence_losses(model, ["The cat."]),
     ],
     ids=["cloze", "heldout", "blimp"],
@@ -239,4 +245,4 @@ def test_a_head_that_was_never_trained_gets_no_score(store, score):
     model = sensitive_model(store.tokenizer)
     model.head.is_trained = False
     with pytest.raises(InputError, match="no language-model head"):
-        score(model, store.split("test"))
+        score(model, material_of(store))

@@ -11,7 +11,8 @@ import transformers
 from torchmetrics.functional.text import squad
 
 from lm_ablate.evals.finetune import FineTuning
-from lm_ablate.evals.options import DATA_OPTIONS, ClassificationOptions, SpanOptions
+from lm_ablate.evals.kinds import KINDS
+from lm_ablate.evals.options import ClassificationOptions, SpanOptions
 from lm_ablate.evals.tasks import prepare_task
 from lm_ablate.hf.importing import from_transformers
 from lm_ablate.training import model_files
@@ -26,7 +27,7 @@ TEXT = (
 
 
 def our_outcome(name, options, folder):
-    kind = DATA_OPTIONS[options.kind]
+    kind = KINDS[options.kind].data
     data = kind(**{field.name: getattr(options, field.name) for field in fields(kind)})
     prepare_task("task", options.kind, data, folder / "task")
     model_files.save(from_transformers(name), folder / "model")

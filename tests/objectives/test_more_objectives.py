@@ -26,6 +26,7 @@ from lm_ablate.evals.options import HeldoutOptions
 from lm_ablate.text.layout import Layout
 from lm_ablate.training.cost import cost_of
 from lm_ablate.training.model_files import save
+from tests.evals.tasks import material_of
 from tests.objectives.rows import MORE_OBJECTIVES, OBJECTIVES, make_pairing
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -50,7 +51,7 @@ def test_it_learns_from_context_and_loads_again(store, tmp_path, objective, back
     model = trained(objective, backbone, store, steps=60)
     save(model, tmp_path)
     first, second = (
-        score_heldout(each, HeldoutOptions(tokens=2000), store.split("test"))
+        score_heldout(each, HeldoutOptions(tokens=2000), material_of(store))
         for each in (model, lm_ablate.load(tmp_path))
     )
     assert first.scores() == second.scores()

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lm_ablate.evals.metric import loss, percent
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.storage import digest
 from lm_ablate.study.results import (
@@ -30,7 +31,16 @@ AWKWARD_NAMES = (
     r"[x] $y$ \z #{~^} *w*",
     "_hidden",
 )
-TASK = EvalInfo("task", "Task", ("accuracy",))
+MEASURES = {"accuracy_mismatched": percent("accuracy mismatched"), "span_loss": loss("span loss")}
+MEASURES |= {"accuracy": percent("accuracy"), "f1": percent("F1"), "em": percent("EM")}
+MEASURES |= {"loss": loss()}
+
+
+def eval_info(name, title, metrics, *more, **fields):
+    return EvalInfo(name, title, metrics, {m: MEASURES[m] for m in metrics}, *more, **fields)
+
+
+TASK = eval_info("task", "Task", ("accuracy",))
 
 
 def arm(name, *baselines, seeds=3, **fields):
@@ -84,6 +94,9 @@ def measure(folder, name, seed, values, *, info=TASK, finetune_seed=None, groups
         tuple(outcome.notes),
         folder / source.stage,
         source,
+        outcome.questions,
+        outcome.scorers,
+        outcome.details,
     )
 
 
@@ -149,17 +162,17 @@ def awkward_study(folder):
     first, *rest = AWKWARD_NAMES
     arms = [arm(first, settings={"objective": first})]
     arms += [arm(name, first, settings={"objective": name}, notes=(name,)) for name in rest]
-    info = EvalInfo("task", "<i>R&D</i> 100%", ("accuracy",))
+    info = eval_info("task", "<i>R&D</i> 100%", ("accuracy",))
     return random_study(folder, arms, [info], examples=80, notes=AWKWARD_NAMES)
 
 
 XLNET_EVALS = (
-    EvalInfo("race", "RACE", ("accuracy",)),
-    EvalInfo("squad2", "SQuAD 2.0", ("f1", "em")),
-    EvalInfo("mnli", "MNLI", ("accuracy", "accuracy_mismatched"), is_published_data=False),
-    EvalInfo("sst2", "SST-2", ("accuracy",), notes=("872 sentences.",)),
-    EvalInfo("cloze", "Cloze", ("accuracy", "loss", "span_loss")),
-    EvalInfo("heldout", "Held-out", ("loss",)),
+    eval_info("race", "RACE", ("accuracy",)),
+    eval_info("squad2", "SQuAD 2.0", ("f1", "em")),
+    eval_info("mnli", "MNLI", ("accuracy", "accuracy_mismatched"), is_published_data=False),
+    eval_info("sst2", "SST-2", ("accuracy",), notes=("872 sentences.",)),
+    eval_info("cloze", "Cloze", ("accuracy", "loss", "span_loss")),
+    eval_info("heldout", "Held-out", ("loss",)),
 )
 
 

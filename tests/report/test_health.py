@@ -4,10 +4,19 @@ import numpy as np
 import pytest
 
 from lm_ablate.report.content import build_report
-from lm_ablate.study.results import EvalInfo, Hole
-from tests.report.studies import TASK, arm, measure, pretraining, random_study, study, study_of
+from lm_ablate.study.results import Hole
+from tests.report.studies import (
+    TASK,
+    arm,
+    eval_info,
+    measure,
+    pretraining,
+    random_study,
+    study,
+    study_of,
+)
 
-HELDOUT = EvalInfo("heldout", "Held-out", ("loss",))
+HELDOUT = eval_info("heldout", "Held-out", ("loss",))
 
 
 @pytest.fixture

@@ -8,8 +8,16 @@ from lm_ablate.evals.outcome import ExampleValues
 from lm_ablate.report.analysis import analyse
 from lm_ablate.report.estimate import Interval
 from lm_ablate.report.samples import group_influence
-from lm_ablate.study.results import EvalInfo
-from tests.report.studies import TASK, arm, grid_arms, measure, pretraining, study, study_of
+from tests.report.studies import (
+    TASK,
+    arm,
+    eval_info,
+    grid_arms,
+    measure,
+    pretraining,
+    study,
+    study_of,
+)
 
 EXAMPLES = 300
 DEVIATIONS = np.array([-1.0, 0.25, 0.75])
@@ -156,7 +164,7 @@ def test_the_detectable_effect_is_found_four_times_in_five(freedom, comparisons)
 @pytest.mark.parametrize(("metric", "verdict"), [("f1", "better"), ("span_loss", "worse")])
 def test_a_higher_loss_is_worse(tmp_path, metric, verdict):
     values = {"a": only_seed_noise(5 + DEVIATIONS), "b": only_seed_noise(15 + DEVIATIONS)}
-    (effect,) = effects(study_of(tmp_path, values, info=EvalInfo("task", "Task", (metric,))))
+    (effect,) = effects(study_of(tmp_path, values, info=eval_info("task", "Task", (metric,))))
     assert effect.verdict == verdict
 
 

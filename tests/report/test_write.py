@@ -17,12 +17,13 @@ from lm_ablate.report.curves import seed_band
 from lm_ablate.report.terminal import render_terminal
 from lm_ablate.report.write import write_report
 from lm_ablate.storage import read_record
-from lm_ablate.study.results import CurvePoint, EvalInfo, Hole, Published
+from lm_ablate.study.results import CurvePoint, Hole, Published
 from tests.report.studies import (
     AWKWARD_NAMES,
     TASK,
     arm,
     awkward_study,
+    eval_info,
     grid_arms,
     measure,
     pretraining,
@@ -135,7 +136,7 @@ def test_study_json_holds_the_resolved_study_and_its_sources(xlnet):
 
 
 def test_scores_csv_has_one_exact_row_for_each_present_score(tmp_path):
-    info = EvalInfo("task", "Task", ("accuracy", "accuracy_high"))
+    info = eval_info("task", "Task", ("accuracy", "accuracy_high"))
     values = {"accuracy": [0, 0, 100], "accuracy_high": [np.nan] * 3, "loss": [-1, -2, -3]}
     runs = [measure(tmp_path, "a", 0, values, info=info, finetune_seed=n) for n in (1, 0)]
     text = write_report(study([arm("a", seeds=1)], runs, [info], pretrainings=[]), tmp_path)

@@ -10,7 +10,7 @@ import shutil
 import sys
 
 from lm_ablate.arguments import parse_arguments
-from lm_ablate.evals.options import KINDS
+from lm_ablate.evals.kinds import KINDS
 from lm_ablate.study import schema
 from lm_ablate.study.resolve import resolve_study
 from lm_ablate.study.values import key_types
@@ -138,7 +138,10 @@ def test_every_key_is_in_the_manual():
     sections = [("", schema.StudyKeys), *schema.SECTIONS.items()]
     sections += [(role, each) for role, all in schema.CLASS_KEYS.items() for each in all.values()]
     sections += [("launcher", schema.LocalKeys), ("launcher", schema.SlurmKeys)]
-    sections += [("launcher.KIND", schema.ResourceKeys), *(("", kind) for kind in KINDS.values())]
+    sections += [
+        ("launcher.KIND", schema.ResourceKeys),
+        *(("", kind.options) for kind in KINDS.values()),
+    ]
     keys = {f"{owner}.{key}".lstrip(".") for owner, each in sections for key in key_types(each)}
     assert [key for key in sorted(keys) if not re.search(rf"[`.]{re.escape(key)}[`=]", text)] == []
 

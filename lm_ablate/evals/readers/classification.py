@@ -3,12 +3,12 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from lm_ablate.errors import InputError
 from lm_ablate.evals.examples import Example, Reading
 from lm_ablate.evals.groups import sentences_of_phrases, text_id
-from lm_ablate.evals.options import ClassificationData
+from lm_ablate.evals.options import ClassificationData, TableData
 from lm_ablate.evals.readers.rows import Column, Row, Source, given_group, whole_number
 
 MAX_LABELS = 10_000
@@ -44,12 +44,9 @@ def read_classification(sources: dict[str, list[Source]], data: ClassificationDa
 
     first = "train" if "train" in rows else "test"
     labels = _number_labels(rows, first, data, key)
-    for example, _, place in (row for each in rows.values() for row in each):
-        if len(example.texts) != len(splits[first][0].texts):
-            raise InputError(f"{place}: one file has pairs, another not. Set {key}.text_columns.")
     if not data.labels:
         notes += _check_found_labels(rows[first], key)
-    notes += _check_empty_texts(rows, key)
+    notes += check_texts({s: [(e, place) for e, _, place in r] for s, r in rows.items()}, key)
     if data.phrases and not data.group_column:
         sentences = sentences_of_phrases(example.texts[0] for example in splits[first])
         for example in splits[first]:
@@ -66,13 +63,24 @@ def label_name(written: str) -> str:
 
 def _read(source: Source, data: ClassificationData, notes: list[str]) -> Iterator[Labelled]:
     column = Column("label_column", data.label_column, _LABEL_COLUMNS)
+    for example, row, name in labelled_texts(source.rows(column), source, column, data, notes):
+        if not (label := label_name(row.text(name))):
+            raise row.error("the label is empty.")
+        yield example, label, row.place
+
+
+def labelled_texts(
+    rows: Iterable[Row], source: Source, column: Column, data: TableData, notes: list[str]
+) -> Iterator[tuple[Example, Row, str]]:
+    """Each row's texts as an example, with the row and the name of its label's column."""
     subset = source.subset
     shapes: set[tuple[str, ...]] = set()  # Each JSON object has columns of its own.
     text_columns: list[str] = []
-    for row in source.rows(column):
+    for row in rows:
         if (shape := tuple(row.cells)) not in shapes:
             if not shapes:
                 label_column = column.within(row, source.key)
+            _require_one_label(row, column, source.key)
             found = _text_columns(row, label_column, data, source.key, notes)
             if shapes and found != text_columns:
                 raise row.error(
@@ -82,18 +90,19 @@ def _read(source: Source, data: ClassificationData, notes: list[str]) -> Iterato
             shapes.add(shape)
             text_columns = found
         texts = [row.text(each) for each in text_columns]
-        if not (label := label_name(row.text(label_column))):
-            raise row.error("the label is empty.")
         group = given_group(row, data.group_column, source.key) or text_id(texts[0])
-        yield Example("", texts, group, group, subset), label, row.place
+        yield Example("", texts, group, group, subset), row, label_column
+
+
+def _require_one_label(row: Row, column: Column, key: str) -> None:
+    rivals = [name for name in column.names if name in row.cells]
+    if len(rivals) > 1 and rivals[0] not in ("goldlabel", "label"):
+        raise row.error(f"the label may be {' or '.join(rivals)}. Set {key}.label_column.")
 
 
 def _text_columns(
-    row: Row, label_column: str, data: ClassificationData, key: str, notes: list[str]
+    row: Row, label_column: str, data: TableData, key: str, notes: list[str]
 ) -> list[str]:
-    rivals = [name for name in Column("", None, _LABEL_COLUMNS).names if name in row.cells]
-    if not data.label_column and len(rivals) > 1 and rivals[0] not in ("goldlabel", "label"):
-        raise row.error(f"the label may be {' or '.join(rivals)}. Set {key}.label_column.")
     if data.text_columns:
         named = [Column("text_columns", name, ()).within(row, key) for name in data.text_columns]
         if label_column in named:
@@ -161,13 +170,16 @@ def _check_found_labels(rows: list[Labelled], key: str) -> list[str]:
     return [f"{len(lone):,} label(s) have only one example, such as {', '.join(lone[:3])}."]
 
 
-def _check_empty_texts(rows: dict[str, list[Labelled]], key: str) -> list[str]:
-    count = 0
+def check_texts(rows: dict[str, list[tuple[Example, str]]], key: str) -> list[str]:
+    """Each example comes with its place."""
+    count, size = 0, len(next(iter(rows.values()))[0][0].texts)
     for each in rows.values():
-        empty = sum(not all(example.texts) for example, _, _ in each)
+        if odd := next((place for example, place in each if len(example.texts) != size), None):
+            raise InputError(f"{odd}: one file has pairs, another not. Set {key}.text_columns.")
+        empty = sum(not all(example.texts) for example, _ in each)
         if empty == len(each):
             raise InputError(
-                f"{each[0][2]} onwards: every row has an empty text. Check {key}.text_columns."
+                f"{each[0][1]} onwards: every row has an empty text. Check {key}.text_columns."
             )
         count += empty
     return [f"{count:,} example(s) have an empty text."] if count else []

@@ -1,6 +1,7 @@
 """Any table or JSON file as rows that know where they came from."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,16 @@ class Row:
         """With its white space made single spaces, as in the corpus."""
         return " ".join(self.raw_text(column).split())
 
+    def number(self, column: str, what: str) -> float:
+        text = self.text(column)
+        try:
+            number = float(text.replace(",", "."))
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise self.error(f"the {what} {text!r} is not a number.")
+        return number
+
     def optional_text(self, *columns: str) -> str:
         return next((self.text(column) for column in columns if self.has(column)), "")
 
@@ -122,6 +133,13 @@ class Source:
     @property
     def subset(self) -> str:
         return subset_in(self.name, self.data)
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Each without its end, after its place for messages."""
+        if is_binary(self.path, self.data.encoding):
+            raise InputError(f"{self.path} is not text.")
+        lines = enumerate(read_lines(self.path, self.data.encoding, self.key), 1)
+        return ((f"{self.path}, line {number}", line.rstrip("\n")) for number, line in lines)
 
     def rows(self, anchor: Column) -> Iterator[Row]:
         """A table's header is recognised by the `anchor` column."""

@@ -1,7 +1,6 @@
 """Pairs of words with a rating of their similarity, as in WordSim-353 and SimLex-999."""
 
 import csv
-import math
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -11,7 +10,7 @@ from lm_ablate.evals.groups import text_id
 from lm_ablate.evals.options import WordsimData
 from lm_ablate.evals.readers.delimited import LINES_ABOVE_HEADER
 from lm_ablate.evals.readers.rows import Column, Row, Source
-from lm_ablate.text.files import is_binary, read_lines
+from lm_ablate.text.files import is_binary
 
 _FIRST = Column("", None, ("word1", "word_a", "term1"))
 _SECOND = Column("", None, ("word2", "word_b", "term2"))
@@ -28,7 +27,7 @@ def read_word_pairs(sources: dict[str, list[Source]], data: WordsimData) -> Read
             if not all(words):
                 raise row.error("a word is empty.")
             group = text_id(" ".join(sorted(word.casefold() for word in words)))
-            number = _number(row, rating.within(row, source.key))
+            number = row.number(rating.within(row, source.key), "rating")
             pairs.append(Example("", words, group, group, answers=[repr(number)]))
     return Reading({"test": pairs})
 
@@ -36,33 +35,22 @@ def read_word_pairs(sources: dict[str, list[Source]], data: WordsimData) -> Read
 def _has_header(source: Source) -> bool:
     if is_binary(source.path, source.data.encoding):
         return True
-    lines = read_lines(source.path, source.data.encoding, source.key)
-    return any(map(_NAMES_FIRST_WORD.search, islice(lines, LINES_ABOVE_HEADER)))
+    lines = islice(source.lines(), LINES_ABOVE_HEADER)
+    return any(_NAMES_FIRST_WORD.search(line) for _, line in lines)
 
 
 def _bare_rows(source: Source, rating: Column) -> Iterator[Row]:
     """Lines of word, word and rating, with `#` before a comment."""
     names = [_FIRST.names[0], _SECOND.names[0], rating.names[0]]
-    for number, line in enumerate(read_lines(source.path, source.data.encoding, source.key), 1):
+    for place, line in source.lines():
         delimiter = next((mark for mark in "\t;," if mark in line), " ")
         cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), [])
         if not (cells := [cell for cell in cells if cell.strip()]) or cells[0].startswith("#"):
             continue
-        row = Row(f"{source.path}, line {number}", dict(zip(names, cells, strict=False)))
+        row = Row(place, dict(zip(names, cells, strict=False)))
         if len(cells) != len(names):
             raise row.error(
                 f"expected two words and a rating, but found {len(cells)} cell(s). Other layouts "
                 "need a header with word1, word2 and score."
             )
         yield row
-
-
-def _number(row: Row, column: str) -> float:
-    text = row.text(column)
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise row.error(f"the rating {text!r} is not a number.")
-    return number

@@ -1,0 +1,34 @@
+"""What a report must know of a metric."""
+
+import math
+from dataclasses import dataclass
+
+PERCENT, NATS = "percent", "nats"
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    unit: str = ""
+    lower_is_better: bool = False
+    meaning: str = ""  # For the table's legend, if the title leaves it open.
+    revision: int = 1  # That of its kind when its values last changed. Searches by it then rerun.
+
+    def cost(self, score: float | None) -> float:
+        """What a choice among settings minimises."""
+        return math.inf if score is None else score if self.lower_is_better else -score
+
+    def gain(self, score: float, baseline: float) -> float:
+        return self.cost(baseline) - self.cost(score)
+
+    @property
+    def places(self) -> int:
+        return 2 if self.unit == PERCENT else 3
+
+
+def percent(title: str, meaning: str = "", revision: int = 1) -> Metric:
+    return Metric(title, PERCENT, False, meaning, revision)
+
+
+def loss(title: str = "loss", meaning: str = "", revision: int = 1) -> Metric:
+    return Metric(title, NATS, True, meaning, revision)

@@ -1,0 +1,144 @@
+"""`merge`: take in results from elsewhere. All are checked before any is written."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lm_ablate.errors import InputError, raise_problems
+from lm_ablate.evals import outcome
+from lm_ablate.storage import atomic_file, parse_record
+from lm_ablate.study.keys import REVISIONS, stage_key
+from lm_ablate.study.manifest import Manifest, study_folder
+from lm_ablate.study.outcomes import read_summary
+from lm_ablate.study.packing import SUFFIX, Pack
+from lm_ablate.study.plan import Cell
+from lm_ablate.study.results import ArmInfo
+from lm_ablate.study.stage import FORMAT, MERGED, result_of
+
+_MOST_NAMED = 3
+
+
+def merge_sources(sources: Sequence[Path], out: Path) -> str:
+    runs, of_study = out / "runs", defaultdict(list)
+    for pack in (pack for source in sources for pack in _packs_in(source)):
+        of_study[pack.manifest.name].append(pack)
+    plans = {name: _plan_for(packs, runs) for name, packs in of_study.items()}
+    raise_problems(
+        f"{pack.source}: {problem} Nothing was merged."
+        for name, packs in of_study.items()
+        for pack in packs
+        for problem in (*_false_keys(pack), *_strangers(pack, plans[name]))
+    )
+    lines = []
+    for name, packs in of_study.items():
+        lines += [_take(pack, plans[name], runs) for pack in packs]
+        if not _plan_file(runs, name).exists():
+            plans[name].save(runs)
+        words = ["lm-ablate", "report", name, *[f"out={out}"] * (out != Path.cwd())]
+        lines.append(f"For the table, run: {shlex.join(words)}")
+    return "\n".join(lines)
+
+
+def _packs_in(source: Path) -> list[Pack]:
+    if source.is_file():
+        return [Pack.read(source)]
+    plans = sorted(source.glob("runs/studies/*/plan.json"))
+    packs = [Pack.of(Manifest.read(file), source / "runs") for file in plans]
+    packs += [Pack.read(file) for file in sorted(source.glob(f"*{SUFFIX}"))]
+    if not packs:
+        what = "holds no pack and no study's runs" if source.exists() else "does not exist"
+        raise InputError(f"{source} {what}.")
+    return packs
+
+
+def _plan_file(runs: Path, name: str) -> Path:
+    return study_folder(runs, name) / "plan.json"
+
+
+def _plan_for(packs: Sequence[Pack], runs: Path) -> Manifest:
+    """The one that is here, or else the fullest that comes along."""
+    if (file := _plan_file(runs, packs[0].manifest.name)).exists():
+        return Manifest.read(file)
+    return max((pack.manifest for pack in packs), key=lambda manifest: len(manifest.cells))
+
+
+def _false_keys(pack: Pack) -> Iterator[str]:
+    for path, files in pack.results.items():
+        kind, _, key = path.partition("/")
+        stage = parse_record(files["stage.json"], FORMAT, pack.source) if files else None
+        if not stage or not any(
+            stage_key(kind, stage["settings"], stage["parents"], revision) == key
+            for revision in range(1, REVISIONS[kind] + 1)
+        ):
+            yield f"the key of {path} does not follow from its settings, or is a later release's."
+
+
+def _strangers(pack: Pack, plan: Manifest) -> Iterator[str]:
+    """More seeds or evals of the same arms belong, though the plan may not ask for them yet."""
+    ours = {arm.name: arm for arm in plan.arms}
+    planned = {_place(cell) for cell in plan.cells}
+    for arm in pack.manifest.arms:
+        cells = [
+            cell
+            for cell in pack.manifest.cells
+            if cell.arm == arm.name and cell.stage in pack.results and cell.stage not in plan.stages
+        ]
+        start = f"its results for '{arm.name}' do not belong to the study '{plan.name}'"
+        if cells and arm.name not in ours:
+            yield f"{start}, which has no such arm."
+        elif cells and (changed := _differences(arm, ours[arm.name])):
+            yield f"{start}: {'; '.join(changed[:_MOST_NAMED])}."
+        elif any(_place(cell) in planned for cell in cells):
+            yield f"{start}: they have other keys. Did the same study file and release make both?"
+
+
+def _place(cell: Cell) -> Cell:
+    return cell._replace(stage="")
+
+
+def _differences(theirs: ArmInfo, ours: ArmInfo) -> list[str]:
+    def counts(key: str) -> bool:
+        if not key.startswith("evals."):
+            return key != "seed_offset"
+        return all(f"{key.rpartition('.')[0]}.kind" in arm.settings for arm in (theirs, ours))
+
+    def value(arm: ArmInfo, key: str) -> Any:
+        return arm.settings.get(key, "unset")
+
+    return [
+        f"{key} is {value(theirs, key)} in it, and {value(ours, key)} in the study"
+        for key in sorted(theirs.settings.keys() | ours.settings.keys())
+        if counts(key) and value(theirs, key) != value(ours, key)
+    ]
+
+
+def _take(pack: Pack, plan: Manifest, runs: Path) -> str:
+    added, differing = set(), 0
+    for path, files in pack.results.items():
+        if (present := result_of(runs, path)) is None:
+            added.add(path)
+            for name, content in files.items():
+                _write(runs / MERGED / path / name, content)
+        elif summary := files.get(outcome.SUMMARY_FILE):
+            scores = parse_record(summary, outcome.FORMAT, pack.source)["scores"]
+            differing += scores != read_summary(present.folder)["scores"]
+    for name, content in pack.searches.items():
+        if not (runs / "tuning" / name).exists():
+            _write(runs / "tuning" / name, content)
+    counted = {cell.stage for cell in pack.manifest.cells} & pack.results.keys()
+    text = f"{pack.source}: added {len(counted & added)} of its {len(counted)} result(s)."
+    if differing:
+        text += f" {differing} that were already here have other scores, and stay as they were."
+    if beyond := len(counted - plan.stages.keys()):
+        text += (
+            f" {beyond} are of seeds or evals that the study was not last run with. Give `run` or "
+            "`report` the settings that include them."
+        )
+    return text
+
+
+def _write(path: Path, content: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(content)

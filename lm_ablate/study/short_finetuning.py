@@ -1,0 +1,61 @@
+"""Which fine-tunings of a plan would have too few steps to learn from."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from lm_ablate.evals.examples import Example, TaskFolder
+from lm_ablate.evals.options import FEWEST_STEPS, SpanOptions
+from lm_ablate.evals.tasks import divide_task, read_task
+from lm_ablate.study.model import Arm
+from lm_ablate.study.plan import Plan
+from lm_ablate.study.stage import StageFolder
+
+_CHARACTERS_PER_TOKEN = 3.5  # No tokenizer has been trained yet.
+
+
+def short_finetuning_warnings(plan: Plan) -> list[str]:
+    arms: dict[tuple[str, int], list[str]] = defaultdict(list)
+    examples: dict[str, Sequence[Example] | None] = {}  # By the task's stage.
+    for arm in plan.study.arms:
+        for name in filter(arm.is_finetuned_on, arm.evals):
+            options: Any = arm.options_of(name)
+            if options.steps is None and options.trains:
+                path = plan.task(arm, name)["task"]
+                if path not in examples:
+                    examples[path] = _training_examples(plan, arm, name, path)
+                count = _items(examples[path], options)
+                steps = None if count is None else options.steps_over(count)
+            else:
+                steps = options.steps
+            if steps and steps < FEWEST_STEPS:
+                arms[name, steps].append(arm.name)
+    return [
+        f"Warning: {name} gets about {steps} fine-tuning step(s)"
+        + ("" if len(names) == len(plan.study.arms) else f" in {', '.join(names)}")
+        + f", and under {FEWEST_STEPS} are too few to learn from. Raise evals.{name}.epochs or "
+        f"evals.{name}.train_examples."
+        for (name, steps), names in arms.items()
+    ]
+
+
+def _training_examples(plan: Plan, arm: Arm, name: str, path: str) -> Sequence[Example] | None:
+    """None if they are still to be downloaded."""
+    if (folder := StageFolder(plan.study.runs, path)).is_done:
+        return TaskFolder(folder.folder).examples("train")
+    options: Any = arm.options_of(name)
+    if not options.path:
+        return None
+    reading = read_task(name, options.kind, options, arm.kind_of(name))
+    return divide_task(name, reading, options)[0]["train"]
+
+
+def _items(examples: Sequence[Example] | None, options: Any) -> int | None:
+    if examples is None:
+        return min(filter(None, [options.train_examples, options.published_train]), default=None)
+    if not isinstance(options, SpanOptions):
+        return len(examples)
+    room = options.length - options.question_tokens
+    beyond = (len(example.texts[0]) / _CHARACTERS_PER_TOKEN - room for example in examples)
+    return sum(1 + math.ceil(max(tokens, 0) / options.window_step) for tokens in beyond)

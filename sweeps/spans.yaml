@@ -1,0 +1,18 @@
+# Why does XLNet fill a gap inside a word worse than masked LM does: for its objective, or for its
+# spans? Three of the arms are rows of `xlnet`, and share its runs.
+#
+#   lm-ablate run spans corpus.path=text/
+base:
+  scale: tiny
+  corpus: wikibooks # Unless corpus.path is given.
+  backbone: xl
+  data: {segments: 2, overlap: true, direction: both}
+  evals.cloze.metrics: [loss, word_start_loss, word_inside_loss, chain_loss]
+seeds: 3
+evals: [cloze]
+
+arms:
+  masked: {objective: mlm, head.transform: true}
+  masked with spans: {from: masked, targets.spans: true}
+  permutation: {objective: plm, vs: masked}
+  permutation with spans: {from: permutation, targets.spans: true, vs: [permutation, masked with spans]}

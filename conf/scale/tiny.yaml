@@ -9,7 +9,7 @@ finetune: {length: 128, batch: 32, epochs: 2, rate: 2.0e-4}
 evals:
   heldout: {tokens: 100000}
   cloze: {passages: 3000, length: 64}
-  likelihood: {bytes: 40000}
-  context: {targets: 1000}
-  zorro: {test_examples: 4600}
+  likelihood: {bytes: 24000}
+  context: {targets: 700}
+  zorro: {test_examples: 2300}
   sst2: {epochs: 1, rate: 3.0e-4} # Its phrases repeat each sentence many times over.

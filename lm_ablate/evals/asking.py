@@ -99,9 +99,16 @@ def question_about(
 
 
 def question_about_the_end(model: Objective, text: Tokens, size: int) -> Question:
-    """About the last `size` tokens, after as much of the text as the model can take."""
+    """About the last `size` tokens, after as much of the text as the model can take.
+
+    A SEP right after them would tell the model that a sentence ends there, and it would guess a
+    full stop. So one more place is hidden in between, and not scored.
+    """
+    spare = int(model.layout.segments == 2)
+    text = np.append(text, [model.tokenizer.specials.eod] * spare).astype(np.int64)
     window = range(max(len(text) - window_room(model), 0), len(text))
-    return question_about(model, text, range(len(text) - size, len(text)), window)
+    question = question_about(model, text, range(len(text) - size - spare, len(text)), window)
+    return question._replace(scored=question.hidden & (np.array(window) < len(text) - spare))
 
 
 def word_edges(model: Objective, finder: BoundaryFinder, tokens: Tokens) -> Tokens:

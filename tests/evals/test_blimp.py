@@ -1,7 +1,9 @@
+import math
+
 import pytest
 import torch
 
-from lm_ablate import AutoregressiveLM, MaskedLM, PermutationLM
+from lm_ablate import AutoregressiveLM, MaskedLM, PermutationLM, make_problem
 from lm_ablate.backbones.base import Problem
 from lm_ablate.errors import InputError
 from lm_ablate.evals.blimp import score_blimp, sentence_losses
@@ -85,3 +87,36 @@ def test_a_sentence_beyond_the_learned_positions_is_refused(tokenizer):
     model = sensitive_model(tokenizer, "vanilla", layout=Layout(length=4))
     with pytest.raises(InputError, match="learned only 4"):
         sentence_losses(model, SENTENCES)
+
+
+def test_the_rest_of_a_word_can_be_hidden_with_each_of_its_tokens(tokenizer):
+    model, mask = sensitive_model(tokenizer), tokenizer.specials.mask
+    lead, word = tokenizer.encode("cat"), tokenizer.encode("zebra")
+    expected = loss_of(model, Problem(torch.tensor([[mask, *word]])), 0, lead[0])
+    for n, token in enumerate(word):
+        tokens = lead + word[:n] + [mask] * (len(word) - n)
+        expected += loss_of(model, Problem(torch.tensor([tokens])), 1 + n, token)
+    assert len(word) > 1
+    assert sentence_losses(model, ["cat zebra"], True).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_first_token_counts_for_an_objective_that_reads_one_place_earlier(tokenizer):
+    class Shifted(MaskedLM):
+        def hide(self, window, hidden):
+            tokens = window.tokens.masked_fill(hidden, self.tokenizer.specials.mask)
+            return make_problem(window, hidden, "previous", tokens=tokens)
+
+    model = sensitive_model(tokenizer, objective=Shifted)
+    model.output_embedding.data.zero_()
+    model.head.bias.data.zero_()
+    expected = len(tokenizer.encode("The cat")) * math.log(tokenizer.vocab_size)
+    assert sentence_losses(model, ["The cat"]).item() == pytest.approx(expected)
+
+
+def test_zorros_files_have_the_bad_sentence_first_and_a_tie_counts_half(tokenizer, tmp_path):
+    model = sensitive_model(tokenizer)
+    model.head.bias.data[tokenizer.encode("dog")] = -50
+    files = {"pets.txt": "The dog .\nThe cat .\n", "same.txt": "The cat .\nThe cat .\n"}
+    options, folder = prepared(tmp_path, "zorro", files)
+    outcome = score_blimp(model, options, Material(folder.folder))
+    assert (outcome.values["accuracy"].tolist(), outcome.groups) == ([100, 50], ["pets", "same"])

@@ -1,0 +1,154 @@
+"""`run --only`, `pack` and `merge`."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from lm_ablate.study.packing import Pack
+from tests.study.workspace import Workspace
+
+STUDY = """
+seeds: 3
+evals: [cloze, pets]
+arms:
+  masked: {objective: mlm}
+  causal: {objective: ar, vs: masked}
+"""
+
+
+@pytest.fixture(scope="module")
+def elsewhere(tmp_path_factory):
+    """A machine that ran the arm `causal`, and packed it."""
+    workspace = Workspace(tmp_path_factory.mktemp("elsewhere"))
+    workspace.run("run", workspace.study(STUDY), "--only", "causal")
+    workspace.run("pack", "study", "causal.pack")
+    return workspace
+
+
+@pytest.fixture
+def pack(elsewhere):
+    return str(elsewhere.folder / "causal.pack")
+
+
+def files_of(workspace):
+    return {f: f.read_bytes() for f in (workspace.folder / "runs").rglob("*") if f.is_file()}
+
+
+def test_parts_give_the_report_of_one_machine(here, pack, elsewhere, tmp_path):
+    assert {arm for arm, *_ in elsewhere.scores()} == {"causal"}
+    study = here.study(STUDY)
+    here.run("run", study, "--only", "masked", "--only-seed", "0", "--only-seed", "2")
+    assert {key[:2] for key in here.scores()} == {("masked", 0), ("masked", 2)}
+    assert "added 12 of its 12" in here.run("merge", pack).output
+    assert "1 of them pre-training" in here.run("run", study).errors
+    assert "merged, without its weights" in here.run("status", "study").output
+
+    whole = Workspace(tmp_path / "whole")
+    whole.run("run", whole.study(STUDY))
+    for file in ("scores.csv", "effects.csv"):
+        assert here.report(file) == whole.report(file)
+    scores, whole_scores = (w.report("table.md").partition("## Signal")[0] for w in (here, whole))
+    assert scores == whole_scores
+
+
+def test_a_pack_alone_gives_its_report(tmp_path, pack, elsewhere):
+    bare = Workspace(tmp_path)
+    (tmp_path / "text.jsonl").unlink()
+    bare.run("merge", pack)
+    bare.run("report", "study")
+    assert bare.report("scores.csv") == elsewhere.report("scores.csv")
+    bare.run("pack", "study", "again.pack")
+    assert (tmp_path / "again.pack").read_bytes() == (elsewhere.folder / "causal.pack").read_bytes()
+    assert "No study uses 0 stage" in bare.run("clean").output
+
+
+def test_a_pack_holds_no_weights_and_no_text(elsewhere):
+    results = Pack.read(elsewhere.folder / "causal.pack").results
+    names = {name for files in results.values() for name in files}
+    assert {name for name in names if not name.endswith(".json")} == {"examples.parquet"}
+    assert not any(b"peculiar" in content for f in results.values() for content in f.values())
+
+
+def test_a_new_eval_of_a_merged_model_trains_it_here(here, pack):
+    here.run("merge", pack)
+    more = ["--only", "causal", "--only-seed", "0", "evals.cloze.passages=10"]
+    assert "1 of them pre-training" in here.run("run", here.study(STUDY), *more).errors
+    assert ("causal", 0, "cloze", "loss") in here.scores()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("train.rate=1e-2", "train.rate is 0.003 in it, and 0.01 in the study"),
+        ("corpus.path=other.jsonl", "corpus.path is content"),
+        ("evals.pets.epochs=2", "evals.pets.epochs is 1"),
+    ],
+)
+def test_results_of_other_settings_are_refused(here, pack, change, cause):
+    here.write("other.jsonl", (here.folder / "text.jsonl").read_text().replace("cat", "dog"))
+    here.run("run", here.study(STUDY), change, "--only", "masked", "--only-seed", "0")
+    before = files_of(here)
+    errors = here.run("merge", pack, status=2).errors
+    assert cause in errors and "Nothing was merged" in errors and files_of(here) == before
+
+
+def test_more_seeds_of_the_same_arms_belong(here, pack):
+    here.run("run", study := here.study(STUDY), "seeds=1", "--only", "masked")
+    assert "8 are of seeds or evals" in here.run("merge", pack).output
+    here.run("report", study, "seeds=3")
+    assert ("causal", 2, "pets", "accuracy") in here.scores()
+
+
+def test_a_result_under_another_key_is_refused(here, elsewhere):
+    pack = Pack.read(elsewhere.folder / "causal.pack")
+    first, second = [path for path in pack.results if path.startswith("eval/")][:2]
+    replace(pack, results=pack.results | {first: pack.results[second]}).write(here.folder / "bad")
+    assert f"the key of {first}" in here.run("merge", "bad", status=2).errors
+    assert not (here.folder / "runs").exists()
+
+
+def test_merging_never_overwrites(here, elsewhere):
+    shutil.copytree(elsewhere.folder / "runs", here.folder / "runs", symlinks=True)
+    file = here.stage("causal, seed 0: cloze") / "result.json"
+    record = json.loads(file.read_text())
+    file.write_text(json.dumps(record | {"scores": record["scores"] | {"loss": 1.0}}))
+    before = files_of(here)
+    output = here.run("merge", str(elsewhere.folder)).output
+    assert "added 0" in output and "1 that were already here have other scores" in output
+    assert files_of(here) == before
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-20], lambda b: b[:500] + b"?" + b[501:], len])
+def test_a_damaged_pack_is_refused(here, elsewhere, damage):
+    content = damage((elsewhere.folder / "causal.pack").read_bytes())
+    (here.folder / "bad.pack").write_bytes(bytes(content))
+    assert "bad.pack is damaged" in here.run("merge", "bad.pack", status=2).errors
+
+
+def test_packing_loses_nothing(here, pack):
+    here.run("run", here.study(STUDY), "--only", "masked", "--only-seed", "0")
+    shutil.copy(pack, "theirs.pack")
+    assert "would lack" in here.run("pack", "study", "theirs.pack", status=2).errors
+    assert "is no pack" in here.run("pack", "study", "text.jsonl", status=2).errors
+    here.run("merge", "theirs.pack")
+    assert "16 of 24" in here.run("pack", "study", "theirs.pack").output
+
+
+def test_a_pack_carries_the_search_that_its_settings_came_from(here, tmp_path):
+    text = "evals: []\ntune: {sampler: grid, space: {train.rate: [1e-3, 2e-3]}}"
+    here.run("tune", study := here.study(text))
+    here.run("run", study)
+    here.run("pack", study, "tuned.pack")
+    here.run("merge", "tuned.pack", "out=other")
+    assert "0 are to run" in here.run("run", study, "out=other").errors
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [(["--only", "casual"], "Did you mean 'causal'?"), (["--only-seed", "3"], "only 0, 1, 2")],
+)
+def test_an_unknown_part_is_refused_before_anything_runs(here, flag, cause):
+    assert cause in here.run("run", here.study(STUDY), *flag, status=2).errors
+    assert not here.done()

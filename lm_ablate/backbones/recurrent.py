@@ -102,7 +102,7 @@ class RecurrentLayer(nn.Module):
         if carried is None:
             carried = inputs.new_zeros(len(inputs), 1 + self.is_lstm, inputs.shape[2])
         start = [each[None].contiguous() for each in carried.to(inputs.dtype).unbind(1)]
-        if is_plain():
+        if is_plain() or (self.is_lstm and _lacks_bf16_lstm(inputs)):
             return self._step_by_step(inputs, start[0][0], start[-1][0])
         output, end = self.network(inputs, tuple(start) if self.is_lstm else start[0])
         return output, (torch.cat(end) if self.is_lstm else end).transpose(0, 1)
@@ -120,6 +120,12 @@ class RecurrentLayer(nn.Module):
                 output = summed.tanh()
             outputs.append(output)
         return torch.stack(outputs, 1), torch.stack([output, cell][: 1 + self.is_lstm], 1)
+
+
+def _lacks_bf16_lstm(inputs: Tensor) -> bool:
+    """oneDNN has none for a CPU without AVX-512, and torch asks it all the same."""
+    is_halved = inputs.is_cpu and torch.is_autocast_enabled("cpu")
+    return is_halved and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _has_ties(ranks: Tensor) -> bool:

@@ -48,6 +48,8 @@ class EvalKind:
             raise InputError("An eval's `metrics` must map one or more names to a Metric each.")
         if not (self.score or self.task) or (self.reads == "files") != bool(self.read):
             raise InputError("An eval needs `score`, and `read` if and only if it reads 'files'.")
+        if self.options is keys.EvalOptions:
+            object.__setattr__(self, "options", _PLAIN_OPTIONS[self.reads])
         if not issubclass(self.options, _SOURCES[self.reads]):
             base = _SOURCES[self.reads].__name__
             raise InputError(f"An eval that reads {self.reads!r} needs `options` based on {base}.")
@@ -78,6 +80,7 @@ class EvalKind:
 
 
 _SOURCES = {"corpus": keys.EvalOptions, "text": keys.TextData, "files": keys.TaskData}
+_PLAIN_OPTIONS = {"corpus": keys.EvalOptions, "text": keys.TextOptions, "files": keys.FileOptions}
 
 
 def named_metric(name: str) -> Metric:

@@ -74,7 +74,12 @@ class TextData(Checked):
 
 
 @dataclass
-class ClozeOptions(EvalOptions, TextData):
+class TextOptions(EvalOptions, TextData):
+    pass
+
+
+@dataclass
+class ClozeOptions(TextOptions):
     passages: int = 4000
     length: int = 64
     memory: bool = False
@@ -82,7 +87,7 @@ class ClozeOptions(EvalOptions, TextData):
 
 
 @dataclass
-class LikelihoodOptions(EvalOptions, TextData):
+class LikelihoodOptions(TextOptions):
     bytes: int = 200_000
 
     def __post_init__(self) -> None:
@@ -91,7 +96,7 @@ class LikelihoodOptions(EvalOptions, TextData):
 
 
 @dataclass
-class ContextOptions(EvalOptions, TextData):
+class ContextOptions(TextOptions):
     targets: int = 2000
     window: int | None = None  # By default the length that the model was trained on.
     lengths: list[int] = field(default_factory=list)  # By default doubling, up to four windows.
@@ -151,6 +156,11 @@ class TaskData(Checked):
 
     def _refuse_subsets(self, what: str) -> None:
         self._require(not self.subsets, "subsets", f"be empty for {what}")
+
+
+@dataclass
+class FileOptions(EvalOptions, TaskData):
+    pass
 
 
 @dataclass

@@ -138,7 +138,10 @@ def _inherit_weights(model: Objective, imported: Objective, will_train: bool) ->
 
 
 def check_model(
-    model: Objective, batch: int | None, evals: Mapping[str, Settings], own_evals: Classes
+    model: Objective,
+    batch: int | None,
+    evals: Mapping[str, Settings],
+    own_evals: Classes | None = None,
 ) -> None:
     """Everything that can be known to fail without reading any text."""
     if batch:
@@ -147,7 +150,7 @@ def check_model(
             model.require_solvable(pose(blank_window(model.layout, 2)))
     problems = []
     for name, values in evals.items():
-        kind = eval_kind(values["kind"], own_evals.get(name))
+        kind = eval_kind(values["kind"], (own_evals or {}).get(name))
         try:
             if kind.needs and not batch:  # Else pre-training is still to train the head.
                 require_trained_head(model)

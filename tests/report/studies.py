@@ -33,7 +33,7 @@ AWKWARD_NAMES = (
 )
 MEASURES = {"accuracy_mismatched": percent("accuracy mismatched"), "span_loss": loss("span loss")}
 MEASURES |= {"accuracy": percent("accuracy"), "f1": percent("F1"), "em": percent("EM")}
-MEASURES |= {"loss": loss()}
+MEASURES |= {"loss": loss(), "accuracy_high": percent("accuracy high")}
 
 
 def eval_info(name, title, metrics, *more, **fields):

@@ -27,7 +27,7 @@ def healthy(tmp_path):
 
 
 def only_flag(results, kind):
-    (flag,) = build_report(results).health
+    (flag,) = (flag for flag in build_report(results).health if flag.kind != "floor")
     assert flag.kind == kind
     return flag
 

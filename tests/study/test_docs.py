@@ -116,6 +116,7 @@ def test_the_users_own_classes_from_outside_the_checkout(here, monkeypatch):
         "transformer",
         "bag",
     }
+    assert 0 < float(here.scores("adhoc")["run", 0, "alike", "cosine"]) <= 1
     assert len((here.folder / "infill.py").read_text().splitlines()) <= 30
 
     planned = here.run("run", "rating.yaml", "scale=smoke", *BRIEF, "--dry-run").output

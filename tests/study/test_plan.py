@@ -65,6 +65,7 @@ def test_every_deciding_setting_reaches_a_key(here):
         for key, value in keys.deciding_settings(arm.settings).items()
         if isinstance(value, int | float)
     }
+    del numbers["evals.cloze.validation_share"]  # It is refused without the eval's own `path`.
     assert len(numbers) > 40
     for key, value in numbers.items():
         resolved.arms = [arm.with_settings({key: not value if value is True else value + 1})]

@@ -1,4 +1,5 @@
-"""A change that alters a stage's result must raise that kind's number in `keys.REVISIONS`.
+"""A change that alters a stage's result must raise that kind's number in `keys.REVISIONS`,
+or the `revision` of that kind of eval.
 
 After raising it, store the new outputs with `UPDATE_REFERENCE=1 pytest` on this file.
 """
@@ -10,6 +11,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from lm_ablate.evals.kinds import KINDS
 from lm_ablate.storage import digest, file_digest
 from lm_ablate.study.keys import REVISIONS
 from lm_ablate.text.tokenizer import load_tokenizer
@@ -17,18 +19,20 @@ from tests.study.workspace import XLNET
 
 REFERENCE = Path(__file__).with_name("reference_outputs.json")
 STUDY = f"""
-evals: [cloze, pets]
+evals: [cloze, likelihood, context, pets]
 arms:
   XLNet: {{{XLNET}, data.segments: 2, targets.spans: true, backbone.dropout: 0.1}}
   BERT: {{data.segments: 2, data.cls: first, targets.next_sentence: true, backbone.init: paper}}
   GPT: {{objective: ar, backbone.variant: gpt2}}
 """
+EVAL_KINDS = ("heldout", "cloze", "likelihood", "context", "classification")
 # A raised revision also reruns every stage below it.
 PARENTS = {"store": ["tokenizer"], "pretrain": ["store"], "eval": ["pretrain", "task"]}
 
 
 def revisions_of(kind):
-    return [REVISIONS[kind], *(n for each in PARENTS.get(kind, ()) for n in revisions_of(each))]
+    own = [REVISIONS[kind]] + [KINDS[name].revision for name in EVAL_KINDS] * (kind == "eval")
+    return [*own, *(n for each in PARENTS.get(kind, ()) for n in revisions_of(each))]
 
 
 def outputs_of(workspace):
@@ -38,7 +42,11 @@ def outputs_of(workspace):
 
     (store,), (task,) = workspace.done("store"), workspace.done("task")
     arms = ("XLNet", "BERT", "GPT")
-    losses = {key: float(value) for key, value in workspace.scores().items() if "loss" in key[3]}
+    losses = {
+        key: float(value)
+        for key, value in workspace.scores().items()
+        if key[3].endswith(("loss", "byte"))
+    }
     return {
         "tokenizer": {"pieces": digest(load_tokenizer(store).pieces())},
         "store": {name: file_digest(store / name) for name in ("tokens.bin", "flags.bin")},

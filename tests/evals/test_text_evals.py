@@ -166,3 +166,9 @@ def test_no_sep_follows_a_target_at_the_end(tokenizer):
     assert first.loss == pytest.approx(second.loss)
     model.layout = replace(model.layout, segments=1)
     assert asking.question_about_the_end(model, np.arange(30, 50), 2).scored[-1]
+
+
+def test_any_space_but_a_line_break_starts_the_last_word(tmp_path):
+    rows = [{"text": text} for text in ("a\u00a0cat", "a b\tdog ", "a b.\n\nTom")]
+    examples = prepared(tmp_path, "lambada", {"test.jsonl": rows})[1].examples("test")
+    assert [each.answers for each in examples] == [["cat"], ["dog"], ["b.\n\nTom"]]

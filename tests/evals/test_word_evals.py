@@ -220,3 +220,15 @@ def test_regression_learns_a_planted_score_on_any_scale(tokenizer, tmp_path):
 def test_published_files_are_read_whole(tmp_path, name, folder, settings, size):
     _, task = prepared(tmp_path, name, path=str(real_data(folder)), **settings)
     assert task.size("test") == size
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("sentence1\tsentence2\tscore\na\tb\t1\nc\td\t2\nTotal\t\t3\n", "line 4: a text is empty"),
+        ("news\tsite\t2012test\t01\tn/a\ta\tb\n", "line 1: the score 'n/a' is not a number"),
+    ],
+)
+def test_a_row_without_a_pair_or_a_score_is_refused(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        prepared(tmp_path, "stsb", {"train.tsv": text, "dev.tsv": text})

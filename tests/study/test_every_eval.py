@@ -59,7 +59,6 @@ def write_tasks(here):
                 ("objective: elmo", "exact"),
                 ("objective: skipgram", None),
                 ("objective: glove", None),
-                ("objective: none", None),
             ]
         ),
     ],

@@ -11,6 +11,7 @@ from lm_ablate.text.files import content_suffix
 from lm_ablate.text.sentences import HAN
 from lm_ablate.text.units import chinese_words
 
+_SPACE = re.compile(r"[^\S\n]")  # The published figures do not end a word at a line break.
 _ENDS_IN_CHINESE = re.compile(f"[{HAN}]$")
 _STILL_CHINESE = re.compile(f"[{HAN}][\u3001-\u303f\uff01-\uff20”’]+$")
 
@@ -39,4 +40,4 @@ def _lines(source: Source) -> Iterator[Row]:
 def _last_word_start(text: str) -> int:
     if _ENDS_IN_CHINESE.search(text):
         return list(chinese_words(text))[-1][0]
-    return text.rfind(" ") + 1
+    return max((space.end() for space in _SPACE.finditer(text)), default=0)

@@ -13,7 +13,7 @@ from lm_ablate.text.files import is_binary
 _SCORES = ("score", "similarity_score", "similarity", "rating", "label", "labels", "target")
 # The STS benchmark has no header: genre, source, year, id, score, the pair, and at times credits.
 _BENCHMARK_COLUMNS = ("genre", "source", "year", "id", "score", "sentence1", "sentence2")
-_BENCHMARK_LINE = re.compile(r"([^\t]+\t){3}\d+\t\d(\.\d+)?\t[^\t]+\t")
+_BENCHMARK_LINE = re.compile(r"([^\t]+\t){2}\d{4}\w*\t\d+\t([^\t]*\t){2}")
 
 
 def read_regression(sources: dict[str, list[Source]], data: RegressionData) -> Reading:
@@ -25,6 +25,8 @@ def read_regression(sources: dict[str, list[Source]], data: RegressionData) -> R
             rows = _benchmark_rows(source) if _is_benchmark(source) else source.rows(column)
             for example, row, name in labelled_texts(rows, source, column, data, notes):
                 example.answers = [repr(row.number(name, "score"))]
+                if not all(example.texts):  # Such as a row of totals, which would sway Pearson.
+                    raise row.error("a text is empty.")
                 placed[split].append((example, row.place))
         if len({example.answers[0] for example, _ in placed[split]}) == 1:
             raise InputError(

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
+from lm_ablate.config.resolve import resolve_study
 from lm_ablate.text.store import build_store
-from lm_ablate.text.tokenizer_training import train_tokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
 from tests.support import make_documents
+from tests.workspace import Workspace
 
 torch.set_num_threads(1)
 
@@ -21,3 +23,16 @@ def tokenizer():
 @pytest.fixture(scope="session")
 def store(tokenizer, tmp_path_factory):
     return build_store(make_documents(), tokenizer, tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="session")
+def composed_groups():
+    """Composed once here, and so already there in each forked command."""
+    resolve_study("demo", ["scale=smoke", "corpus=files", "corpus.path=text"])
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, composed_groups):
+    workspace = Workspace(tmp_path / "work")
+    monkeypatch.chdir(workspace.folder)
+    return workspace

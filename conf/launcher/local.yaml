@@ -1,2 +1,2 @@
 # This machine: a stage on each core, or on each GPU if there are any.
-kind: local
+_target_: lm_ablate.launchers.local.LocalLauncher

@@ -16,7 +16,7 @@ from lm_ablate.objectives.masked import MaskedLM
 from lm_ablate.objectives.permutation import PermutationLM
 from lm_ablate.text.datamodule import CorpusDataModule
 from lm_ablate.text.store import TokenStore, build_store
-from lm_ablate.text.tokenizer import WORD_MARK, UntrainedTokenizer
+from lm_ablate.text.tokenizers.base import WORD_MARK, UntrainedTokenizer
 
 DROPOUT, K, RATE = 0.1, 6, 1e-4
 _SPECIALS, _SENTENCE, _SENTENCES = 5, 24, 100

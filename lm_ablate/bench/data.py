@@ -10,12 +10,12 @@ import sentencepiece
 import torch
 
 from lm_ablate.bench.cases import SHAPES, Case, our_data, our_model, write_random_text
-from lm_ablate.text.corpus import Corpus, find_corpus_files
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
+from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
 from lm_ablate.text.store import build_store
-from lm_ablate.text.tokenizer import SentencePieceTokenizer
-from lm_ablate.text.tokenizer_training import train_tokenizer
+from lm_ablate.text.tokenizers.base import SentencePieceTokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
 
 _ROWS, _STEPS = 16, 300  # A GPU's micro-batch at `scale=base`.
 _DOCUMENTS_AT_ONCE = 64

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.bench.turns import Turns, require, time_in_turns
-from lm_ablate.evals.examples import TaskFolder
-from lm_ablate.evals.finetune import FineTuning
+from lm_ablate.evals.data.examples import TaskFolder
+from lm_ablate.evals.data.tasks import prepare_task
+from lm_ablate.evals.finetune.loop import FineTuning
 from lm_ablate.evals.options import ClassificationOptions
-from lm_ablate.evals.tasks import prepare_task
 from lm_ablate.hf.importing import from_transformers
 from lm_ablate.hf.library import quiet_transformers
 from lm_ablate.training.fit import Runner, Schedule, fit
@@ -43,9 +43,14 @@ def _train_ours(
     model: Any, options: Any, folder: Path, steps: int, after_step: Callable[[], None]
 ) -> None:
     options.steps, options.rate = steps, _RATE
-    tuning = FineTuning(model, options, folder, seed=0)
+    finetuning = FineTuning(model, options, folder, seed=0)
     schedule = Schedule(steps, points=1, milestones=dict.fromkeys(range(1, steps + 1), after_step))
-    fit(tuning.module, tuning.loader, schedule, Runner(folder / "ours", checkpoint_minutes=1e9))
+    fit(
+        finetuning.module,
+        finetuning.loader,
+        schedule,
+        Runner(folder / "ours", checkpoint_minutes=1e9),
+    )
 
 
 def _train_peer(folder: Path, steps: int, after_step: Callable[[], None]) -> None:

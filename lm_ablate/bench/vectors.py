@@ -11,18 +11,18 @@ import torch
 
 from lm_ablate.backbones.static import StaticVectors
 from lm_ablate.errors import missing_extra
+from lm_ablate.evals.data.tasks import prepare_task
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import WordsimOptions
-from lm_ablate.evals.tasks import prepare_task
-from lm_ablate.evals.wordsim import score_wordsim
+from lm_ablate.evals.probes.wordsim import score_wordsim
 from lm_ablate.objectives.glove import GloVe
 from lm_ablate.objectives.learner import Optimization
+from lm_ablate.objectives.parts.word_vectors import WordVectors
 from lm_ablate.objectives.skipgram import SkipGram
-from lm_ablate.objectives.word_vectors import WordVectors
-from lm_ablate.text.corpus import Corpus, find_corpus_files
 from lm_ablate.text.datamodule import CorpusDataModule
+from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
 from lm_ablate.text.store import Split, TokenStore, build_store
-from lm_ablate.text.tokenizer_training import train_tokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
 from lm_ablate.training.fit import Runner, Schedule, fit
 from lm_ablate.training.machine import configure_process
 

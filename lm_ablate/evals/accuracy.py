@@ -1,14 +1,16 @@
 """The outcome of any eval whose examples are either right or wrong."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torchmetrics.functional.classification import multiclass_exact_match
 
-from lm_ablate.evals.example_scores import Accuracy
-from lm_ablate.evals.examples import Example, TaskFolder
+from lm_ablate.evals.added_metrics import values_by_example
+from lm_ablate.evals.data.examples import Example, TaskFolder
 from lm_ablate.evals.outcome import Outcome
 
 
@@ -21,9 +23,8 @@ def accuracy_outcome(
 ) -> Outcome:
     """`chosen` is each example's predicted label. The baseline always gives the commonest one."""
     labels = np.array([example.label for example in examples])
-    metric = Accuracy()
-    metric.update(chosen, torch.from_numpy(labels))
-    correct = metric.per_example()["accuracy"]
+    pair = chosen[:, None], torch.from_numpy(labels)[:, None]
+    correct = 100 * multiclass_exact_match(*pair, len(names), "samplewise").double().numpy()
     covered = coverage(folder, examples)
     return Outcome(
         ids=[example.id for example in examples],
@@ -37,6 +38,17 @@ def accuracy_outcome(
             if inside.any()
         },
     )
+
+
+def choice_outcome(
+    task: Any, split: str, examples: Sequence[Example], logits: Tensor, names: Sequence[str]
+) -> Outcome:
+    """Of a fine-tuned task, with the user's own metrics of its probabilities."""
+    outcome = accuracy_outcome(task.folder, split, examples, logits.argmax(1), names)
+    labels, inside = torch.tensor([e.label for e in examples]), coverage(task.folder, examples)
+    given = logits.softmax(1), labels, outcome.groups, inside["accuracy"]
+    outcome.values |= values_by_example(task.options.torchmetrics, *given)
+    return outcome
 
 
 def coverage(folder: TaskFolder, examples: Sequence[Example]) -> dict[str, NDArray[np.bool_]]:

@@ -5,13 +5,16 @@ statistics, which are for means, hold for it too.
 """
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.stats import rankdata
+from torchmetrics.functional import pearson_corrcoef
 
 Floats = NDArray[np.float64]
 
 
 def spearman_by_example(first: Floats, second: Floats) -> Floats:
+    """Ranks once and corrects them, where torchmetrics' own would rank for each one left out."""
     sides = [(values, rankdata(values)) for values in (first, second)]
     without = [
         _correlation(*(np.delete(r - (np.sign(v - v[n]) + 1) / 2, n) for v, r in sides))
@@ -31,7 +34,8 @@ def _pseudo_values(whole: float, without: Floats) -> Floats:
 
 def _correlation(first: Floats, second: Floats) -> float:
     """0 if either is constant."""
-    if len(first) < 2:
+    if len(first) < 2 or not (first.std() and second.std()):
         return 0.0
-    first, second = first - first.mean(), second - second.mean()
-    return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) or 1))
+    return float(
+        pearson_corrcoef(*(torch.from_numpy(each / each.std()) for each in (first, second)))
+    )

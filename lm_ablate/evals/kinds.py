@@ -93,8 +93,8 @@ def _in(module: str, name: str) -> Code:
     return lambda *given: getattr(import_module(f"lm_ablate.evals.{module}"), name)(*given)
 
 
-def _tuned(module: str, task: str, read: Code, **fields: Any) -> EvalKind:
-    check = _in("tasks", "check_fit")
+def _finetuned(module: str, task: str, read: Code, **fields: Any) -> EvalKind:
+    check = _in("data.tasks", "check_fit")
     return EvalKind(task=_in(module, task), reads="files", read=read, check=check, **fields)
 
 
@@ -106,7 +106,7 @@ HEADS = "heads"  # No kind of its own: it stands for that of its `task`, with `p
 KINDS: dict[str, EvalKind] = {
     "heldout": EvalKind(
         {"loss": loss()},
-        _in("heldout", "score_heldout"),
+        _in("probes.heldout", "score_heldout"),
         keys.HeldoutOptions,
         needs=("heldout_loss",),
         revision=2,
@@ -123,16 +123,16 @@ KINDS: dict[str, EvalKind] = {
             "word_start_loss": loss("word-start loss", revision=2),
             "word_inside_loss": loss("in-word loss", revision=2),
         },
-        _in("cloze", "score_cloze"),
+        _in("probes.cloze", "score_cloze"),
         keys.ClozeOptions,
         needs=("hide",),
-        check=_in("cloze", "check_cloze"),
+        check=_in("probes.cloze", "check_cloze"),
         gives_answers=True,
         revision=2,
     ),
     "likelihood": EvalKind(
         {"bits_per_byte": Metric("bits per byte", "bits per byte", lower_is_better=True)},
-        _in("likelihood", "score_likelihood"),
+        _in("probes.likelihood", "score_likelihood"),
         keys.LikelihoodOptions,
         reads="text",
         needs=("hide",),
@@ -147,105 +147,107 @@ KINDS: dict[str, EvalKind] = {
             "loss_at_*": loss("loss at"),
             "recall_loss_at_*": loss("recall loss at"),
         },
-        _in("context", "score_context"),
+        _in("probes.context", "score_context"),
         keys.ContextOptions,
         reads="text",
         needs=("hide",),
-        check=_in("context", "check_context"),
+        check=_in("probes.context", "check_context"),
     ),
     "lambada": EvalKind(
         {"accuracy": percent("accuracy"), "loss": loss()},
-        _in("lambada", "score_lambada"),
+        _in("probes.lambada", "score_lambada"),
         keys.LambadaOptions,
         reads="files",
-        read=_in("readers.last_words", "read_last_words"),
+        read=_in("data.readers.last_words", "read_last_words"),
         needs=("hide",),
         gives_answers=True,
     ),
     "blimp": EvalKind(
         _ACCURACY | {"loss": loss(revision=2)},
-        _in("blimp", "score_blimp"),
+        _in("probes.blimp", "score_blimp"),
         keys.BlimpOptions,
         reads="files",
-        read=_in("readers.minimal_pairs", "read_minimal_pairs"),
+        read=_in("data.readers.minimal_pairs", "read_minimal_pairs"),
         needs=("hide",),
         revision=2,
     ),
     "probe": EvalKind(
         {"accuracy": percent("accuracy"), "loss": loss()},
-        _in("probe", "score_probe"),
+        _in("probes.linear_probe", "score_probe"),
         keys.ProbeOptions,
         reads="files",
-        read=_in("readers.conllu", "read_conllu"),
+        read=_in("data.readers.conllu", "read_conllu"),
     ),
     "wordsim": EvalKind(
         _SPEARMAN | {"coverage": percent("coverage")},
-        _in("wordsim", "score_wordsim"),
+        _in("probes.wordsim", "score_wordsim"),
         keys.WordsimOptions,
         reads="files",
-        read=_in("readers.word_pairs", "read_word_pairs"),
+        read=_in("data.readers.word_pairs", "read_word_pairs"),
     ),
     "planted": EvalKind(
         {"loss": loss()},
-        _in("planted", "score_planted"),
+        _in("probes.planted", "score_planted"),
         keys.PlantedOptions,
         needs=("hide",),
-        check=_in("planted", "check_planted"),
+        check=_in("probes.planted", "check_planted"),
     ),
     "reach": EvalKind(
         {"segments": Metric("segments")},
-        _in("perturbation", "score_reach"),
+        _in("probes.perturbation", "score_reach"),
         needs=("context",),
-        check=_in("perturbation", "check_reach"),
+        check=_in("probes.perturbation", "check_reach"),
     ),
     "mask_shift": EvalKind(
-        {"shift": Metric("shift")}, _in("perturbation", "score_mask_shift"), needs=("context",)
+        {"shift": Metric("shift")},
+        _in("probes.perturbation", "score_mask_shift"),
+        needs=("context",),
     ),
-    "classification": _tuned(
-        "classification",
+    "classification": _finetuned(
+        "finetune.classification",
         "Classification",
-        _in("readers.classification", "read_classification"),
+        _in("data.readers.classification", "read_classification"),
         metrics=_ACCURACY,
         options=keys.ClassificationOptions,
         gives_answers=True,
     ),
-    "regression": _tuned(
-        "regression",
+    "regression": _finetuned(
+        "finetune.regression",
         "Regression",
-        _in("readers.regression", "read_regression"),
+        _in("data.readers.regression", "read_regression"),
         metrics=_SPEARMAN | {"pearson": Metric("Pearson")},
         options=keys.RegressionOptions,
     ),
-    "tagging": _tuned(
-        "tagging",
+    "tagging": _finetuned(
+        "finetune.tagging",
         "Tagging",
-        _in("readers.tagged", "read_tagged"),
+        _in("data.readers.tagged", "read_tagged"),
         metrics={"f1": percent("F1"), "loss": loss()}
         | {name: percent(name) for name in ("precision", "recall")},
         options=keys.TaggingOptions,
     ),
-    "span": _tuned(
-        "span",
+    "span": _finetuned(
+        "finetune.span",
         "SpanExtraction",
-        _in("readers.span", "read_span"),
+        _in("data.readers.span", "read_span"),
         metrics={"f1": percent("F1"), "em": percent("EM"), "loss": loss()}
         | {"f1_*": percent("F1"), "em_*": percent("EM")},
         options=keys.SpanOptions,
         gives_answers=True,
     ),
-    "choice": _tuned(
-        "choice",
+    "choice": _finetuned(
+        "finetune.choice",
         "MultipleChoice",
-        _in("readers.choice", "read_choice"),
+        _in("data.readers.choice", "read_choice"),
         metrics=_ACCURACY,
         options=keys.ChoiceOptions,
         gives_answers=True,
     ),
     # `kind_of_task` puts the user's class into it, and that class's metrics.
-    CUSTOM: _tuned(
-        "custom",
+    CUSTOM: _finetuned(
+        "finetune.custom",
         "CustomTask",
-        _in("custom", "read_custom"),
+        _in("finetune.custom", "read_custom"),
         metrics={"loss": loss()},
         options=keys.CustomOptions,
     ),

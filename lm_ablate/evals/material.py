@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_ablate.evals.examples import Example, TaskFolder
+from lm_ablate.evals.data.examples import Example, TaskFolder
 from lm_ablate.text.encoding import Encoder
 from lm_ablate.text.store import RECORD_FILE, Split, TokenStore
 from lm_ablate.text.stream import Indices, Stream
-from lm_ablate.text.tokenizer import Tokenizer
+from lm_ablate.text.tokenizers.base import Tokenizer
 
 
 class EncodedText:

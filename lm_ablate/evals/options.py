@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, fields
 from typing import ClassVar
 
 from lm_ablate.errors import InputError, require_choice
-from lm_ablate.neutral import added
-from lm_ablate.text.corpus import Corpus
+from lm_ablate.settings import added
 from lm_ablate.text.layout import SPECIALS_PER_PAIR
+from lm_ablate.text.reading.corpus import Corpus
 
 SPAN_HEADS = ("bert", "xlnet")
 ANSWER_FORMATS = ("letter", "from_0", "from_1", "text")
@@ -236,6 +236,11 @@ class Recipe(Caps):
 
 
 @dataclass
+class Extensible:
+    torchmetrics: list[str] = added([])  # `torchmetrics.NAME.KEY` arrives as "NAME.KEY=value".
+
+
+@dataclass
 class TableData(LabelledData):
     text_columns: list[str] = field(default_factory=list)  # One, or two for a pair.
     label_column: str | None = None
@@ -258,7 +263,7 @@ class ClassificationData(TableData):
 
 
 @dataclass
-class ClassificationOptions(EvalOptions, ClassificationData, Recipe):
+class ClassificationOptions(EvalOptions, ClassificationData, Recipe, Extensible):
     metrics: list[str] = field(default_factory=lambda: ["accuracy"])
 
 
@@ -270,7 +275,7 @@ class RegressionData(TableData):
 
 
 @dataclass
-class RegressionOptions(EvalOptions, RegressionData, Recipe):
+class RegressionOptions(EvalOptions, RegressionData, Recipe, Extensible):
     metrics: list[str] = field(default_factory=lambda: ["spearman", "pearson"])
 
 
@@ -377,7 +382,7 @@ class ChoiceData(ReadingData):
 
 
 @dataclass
-class ChoiceOptions(EvalOptions, ChoiceData, Recipe):
+class ChoiceOptions(EvalOptions, ChoiceData, Recipe, Extensible):
     metrics: list[str] = field(default_factory=lambda: ["accuracy"])
     question_length: int | None = None  # With the option. By default the paper's 128, if it fits.
 

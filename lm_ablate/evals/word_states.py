@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_ablate.evals.batches import Numbers
-from lm_ablate.evals.examples import Example
+from lm_ablate.evals.data.examples import Example
 from lm_ablate.evals.inputs import Tokens
 from lm_ablate.objectives.base import Objective
 

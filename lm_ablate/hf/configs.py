@@ -3,7 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
+from lm_ablate.backbones.vanilla import VanillaTransformer
+from lm_ablate.backbones.xl import TransformerXL
 from lm_ablate.errors import InputError, raise_problems
+from lm_ablate.objectives.autoregressive import AutoregressiveLM
+from lm_ablate.objectives.masked import MaskedLM
+from lm_ablate.objectives.permutation import PermutationLM
 from lm_ablate.text.layout import Layout
 
 # An exported config says under this key how the model was trained, which transformers does not.
@@ -11,10 +16,10 @@ ORIGIN_KEY = "lm_ablate"
 _XLNET_LENGTH = 512
 
 _OBJECTIVES = {
-    "bert": "MaskedLM",
-    "distilbert": "MaskedLM",
-    "gpt2": "AutoregressiveLM",
-    "xlnet": "PermutationLM",
+    "bert": MaskedLM,
+    "distilbert": MaskedLM,
+    "gpt2": AutoregressiveLM,
+    "xlnet": PermutationLM,
 }
 _THEIR_ACTIVATIONS = {"gelu": "gelu_new", "gelu_exact": "gelu", "relu": "relu"}
 _OUR_ACTIVATIONS = {theirs: ours for ours, theirs in _THEIR_ACTIVATIONS.items()} | {
@@ -80,7 +85,7 @@ def our_record(config: Any, architecture: str) -> dict[str, Any]:
         )
     require_values(config, _FIXED[config.model_type] | _ALWAYS_FIXED)
     switches = {
-        "head_transform": objective == "MaskedLM",
+        "head_transform": objective == MaskedLM,
         "next_sentence": architecture == "BertForPreTraining",
     }
     return {
@@ -106,10 +111,10 @@ def _our_backbone(config: Any) -> dict[str, Any]:
     if family == "xlnet":
         lengths = {key: max(getattr(config, key) or 0, 0) for key in ("mem_len", "clamp_len")}
         settings |= lengths | {"activation_dropout": True}
-        return {"class": "TransformerXL", "settings": settings}
+        return {"class": TransformerXL, "settings": settings}
     settings["variant"] = "gpt2" if family == "gpt2" else "bert"
     settings["segments"] = config.type_vocab_size if family == "bert" else 0
-    return {"class": "VanillaTransformer", "settings": settings}
+    return {"class": VanillaTransformer, "settings": settings}
 
 
 def _our_layout(config: Any) -> Layout:

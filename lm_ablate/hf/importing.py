@@ -1,7 +1,6 @@
 """Loading BERT, DistilBERT, GPT-2 and XLNet into our backbones."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,9 @@ from lm_ablate.hf.configs import ORIGIN_KEY, our_record
 from lm_ablate.hf.library import quiet_transformers
 from lm_ablate.hf.task_heads import task_head_for
 from lm_ablate.objectives.base import Objective
-from lm_ablate.text.hf_tokenizer import HuggingFaceTokenizer
 from lm_ablate.text.layout import Layout
-from lm_ablate.text.tokenizer import Tokenizer
-from lm_ablate.training import model_files
-from lm_ablate.training.model_files import class_named
+from lm_ablate.text.tokenizers.base import Tokenizer
+from lm_ablate.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -129,8 +126,8 @@ def _build(
     shape = record["backbone"]["settings"] | {"vocab_size": size}
     switches = record["objective"]["settings"]
     switches["next_sentence"] &= are_present(weights.NEXT_SENTENCE_HEAD)
-    backbone = class_named(record["backbone"]["class"])(**shape)
-    model: Objective = class_named(record["objective"]["class"])(backbone, **switches)
+    backbone = record["backbone"]["class"](**shape)
+    model: Objective = record["objective"]["class"](backbone, **switches)
 
     lm_links = weights.LM_HEADS[config.model_type]
     links += lm_links if are_present(lm_links) else []
@@ -164,13 +161,3 @@ def _with_added_specials(ours: dict[str, Tensor], rows: int, size: int) -> dict[
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def load_any(name: str, classes: Sequence[type] = ()) -> Objective:
-    """One of our runs' folders, or else a Hugging Face folder or name, with its tokenizer."""
-    if (Path(name) / model_files.RECORD_FILE).is_file():
-        return model_files.load(name, classes)
-    model = from_transformers(name)
-    if not hasattr(model, "tokenizer"):
-        raise InputError(f"pretrained: '{name}' comes without a tokenizer.")
-    return model

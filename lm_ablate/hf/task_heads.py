@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from lm_ablate.evals.heads import BertSpanHead, ClassificationHead, XLNetSpanHead
+from lm_ablate.evals.finetune.heads import BertSpanHead, ClassificationHead, XLNetSpanHead
 from lm_ablate.hf.configs import require_values
 from lm_ablate.hf.weights import Link, module, tensor
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from lm_ablate.errors import InputError
-from lm_ablate.text.hf_tokenizer import HuggingFaceTokenizer, parse_definition
-from lm_ablate.text.tokenizer import WORD_MARK, SentencePieceTokenizer, Tokenizer
+from lm_ablate.text.tokenizers.base import WORD_MARK, SentencePieceTokenizer, Tokenizer
+from lm_ablate.text.tokenizers.hugging_face import HuggingFaceTokenizer, parse_definition
 
 _APART = "\x01"
 _PROBES = ["The  ﬁrst café,\tZoe\u0308's “Plan B”…\n", " 我喜欢北京～ 🙂", "a <mask> [CLS] <0x41>"]

@@ -11,7 +11,7 @@ from lm_ablate.backbones.base import Problem
 from lm_ablate.backbones.cache import KeyValueCache
 from lm_ablate.backbones.transformer import Transformer
 from lm_ablate.errors import InputError
-from lm_ablate.evals.passages import frame, predicting
+from lm_ablate.evals.probes.passages import frame, predicting
 from lm_ablate.objectives.base import Objective
 
 GAP = "___"

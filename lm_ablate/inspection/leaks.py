@@ -20,7 +20,7 @@ from lm_ablate.errors import InputError
 from lm_ablate.inspection.routes import route_in_window, route_through_memory
 from lm_ablate.inspection.specimen import make_specimen, other_token
 from lm_ablate.objectives.base import Objective, Poser
-from lm_ablate.objectives.memory import LaneMemory
+from lm_ablate.objectives.parts.memory import LaneMemory
 from lm_ablate.text.window import Window
 
 _MOVED = 1e-6  # What a state cannot see leaves it bit for bit the same.

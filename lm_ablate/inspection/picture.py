@@ -10,10 +10,10 @@ from rich.cells import cell_len
 from torch import Tensor
 
 from lm_ablate.errors import InputError
-from lm_ablate.evals.passages import frame
+from lm_ablate.evals.probes.passages import frame
 from lm_ablate.inspection.routes import content_mask, read_mask, read_positions
 from lm_ablate.objectives.base import Objective, Poser
-from lm_ablate.text.sentences import HAN
+from lm_ablate.text.reading.sentences import HAN
 
 MOST_WORDS = 64
 _FIRST_WORD = 8  # Ids below it are specials.
@@ -86,7 +86,7 @@ def as_text(panels: list[Panel]) -> str:
 def save_image(panels: list[Panel], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    from lm_ablate.report.drawing import COLOURS, save_figure
+    from lm_ablate.drawing import COLOURS, save_figure
 
     def make() -> Figure:
         heights = [len(panel.rows) for panel in panels]

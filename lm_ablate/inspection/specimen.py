@@ -18,7 +18,7 @@ from lm_ablate.objectives.base import Objective
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.store import build_store
-from lm_ablate.text.tokenizer import WORD_MARK, UntrainedTokenizer
+from lm_ablate.text.tokenizers.base import WORD_MARK, UntrainedTokenizer
 
 ROWS = 8
 _LENGTH, _MOST_LAYERS, _HEAD_WIDTH = 16, 3, 8

@@ -10,8 +10,8 @@ from torch.utils.tensorboard import SummaryWriter
 from lm_ablate.errors import InputError
 from lm_ablate.objectives.base import Objective
 from lm_ablate.storage import atomic_file
-from lm_ablate.text.sentences import HAN
-from lm_ablate.text.tokenizer import WORD_MARK
+from lm_ablate.text.reading.sentences import HAN
+from lm_ablate.text.tokenizers.base import WORD_MARK
 
 _UNNAMEABLE = re.compile(rf"<0x..>|<unused>|\s|^{WORD_MARK}$")
 _CONTINUES_A_WORD = re.compile(rf"[^\W{HAN}]")

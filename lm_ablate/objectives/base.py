@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from lm_ablate.backbones.base import Backbone, Problem, States
 from lm_ablate.errors import InputError
 from lm_ablate.kernels.choice import is_plain
-from lm_ablate.objectives.heads import NextSentenceHead, TokenHead
 from lm_ablate.objectives.learner import Learner, Optimization
-from lm_ablate.objectives.memory import LaneMemory
-from lm_ablate.objectives.targets import TargetPicker
+from lm_ablate.objectives.parts.heads import NextSentenceHead, TokenHead
+from lm_ablate.objectives.parts.mean_loss import MeanLoss
+from lm_ablate.objectives.parts.memory import LaneMemory
+from lm_ablate.objectives.parts.targets import TargetPicker
 from lm_ablate.rebuildable import Rebuildable
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
-from lm_ablate.text.tokenizer import Tokenizer
+from lm_ablate.text.tokenizers.base import Tokenizer
 from lm_ablate.text.window import Window
 
 _LEAST_CONTINUATIONS = 0.15  # Ordinary text gives 0.3 to 0.5, by the length of the window.
@@ -243,18 +244,16 @@ class Objective(Rebuildable, Learner):
 
     def on_validation_epoch_start(self) -> None:
         self._validation_memory = LaneMemory()
-        self._validation_sums = torch.zeros(2, device=self.device)
+        self._validation_loss = MeanLoss().to(self.device)
 
     def validation_step(self, batch: Problem, batch_idx: int) -> None:
         assert batch.weights is not None
         losses = self.row_losses(batch, self(batch, self._validation_memory))["tokens"]
-        self._validation_sums = self._validation_sums + torch.stack(
-            [losses.sum(), batch.weights.sum()]
-        )
+        self._validation_loss.update(losses.sum(), batch.weights.sum())
 
     def on_validation_epoch_end(self) -> None:
-        total, count = self.trainer.strategy.reduce(self._validation_sums.clone(), reduce_op="sum")
-        self.log("loss/validation", total / count, prog_bar=True, rank_zero_only=True)
+        loss = self._validation_loss.compute()
+        self.log("loss/validation", loss, prog_bar=True, rank_zero_only=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -11,10 +11,10 @@ from lm_ablate.backbones.base import Backbone, Problem, States
 from lm_ablate.backbones.initialisation import initialise_normal
 from lm_ablate.errors import InputError
 from lm_ablate.objectives.base import Objective
-from lm_ablate.objectives.heads import TokenHead
-from lm_ablate.objectives.memory import LaneMemory
-from lm_ablate.objectives.problems import masked_problem
-from lm_ablate.objectives.targets import TargetPicker
+from lm_ablate.objectives.parts.heads import TokenHead
+from lm_ablate.objectives.parts.memory import LaneMemory
+from lm_ablate.objectives.parts.problems import masked_problem
+from lm_ablate.objectives.parts.targets import TargetPicker
 from lm_ablate.text.window import Window
 
 _FEWEST_HEADS = 4  # In a small model, a head starts out with one neighbour.

@@ -10,9 +10,9 @@ from lm_ablate.backbones.base import Backbone, Memory, Problem, States
 from lm_ablate.backbones.two_directions import TwoDirections
 from lm_ablate.errors import InputError
 from lm_ablate.objectives.autoregressive import AutoregressiveLM
-from lm_ablate.objectives.memory import LaneMemory
+from lm_ablate.objectives.parts.memory import LaneMemory
 from lm_ablate.text.layout import Layout
-from lm_ablate.text.tokenizer import Tokenizer
+from lm_ablate.text.tokenizers.base import Tokenizer
 
 
 class ELMo(AutoregressiveLM):

@@ -8,8 +8,8 @@ from torch import Tensor
 from lm_ablate.backbones.base import Backbone, Problem
 from lm_ablate.errors import InputError
 from lm_ablate.objectives.base import Objective
-from lm_ablate.objectives.problems import make_problem, masked_problem
-from lm_ablate.objectives.targets import TargetPicker
+from lm_ablate.objectives.parts.problems import make_problem, masked_problem
+from lm_ablate.objectives.parts.targets import TargetPicker
 from lm_ablate.text.window import Window
 
 

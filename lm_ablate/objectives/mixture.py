@@ -12,7 +12,7 @@ from lm_ablate.errors import InputError
 from lm_ablate.objectives.base import Objective, Poser
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
-from lm_ablate.text.tokenizer import Tokenizer
+from lm_ablate.text.tokenizers.base import Tokenizer
 from lm_ablate.text.window import Window
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fill the unit interval more evenly than chance.

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lm_ablate.backbones.base import Problem
 from lm_ablate.objectives.base import Objective
-from lm_ablate.objectives.problems import make_problem
+from lm_ablate.objectives.parts.problems import make_problem
 from lm_ablate.text.window import Window
 
 

@@ -5,16 +5,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lm_ablate.report import audit, tables, wording
-from lm_ablate.report.analysis import Column, analyse
-from lm_ablate.report.health import Flag, check_health
-from lm_ablate.report.instruments import instruments_table
+from lm_ablate.report import wording
 from lm_ablate.report.layout import Table
-from lm_ablate.report.published import published_table
-from lm_ablate.report.rates import rates_table
-from lm_ablate.report.theory import theory_table
-from lm_ablate.report.tuning import tuning_table
-from lm_ablate.study.results import StudyResults
+from lm_ablate.report.sections import audit, tables
+from lm_ablate.report.sections.health import Flag, check_health
+from lm_ablate.report.sections.instruments import instruments_table
+from lm_ablate.report.sections.paper import published_table
+from lm_ablate.report.sections.rates import rates_table
+from lm_ablate.report.sections.searches import tuning_table
+from lm_ablate.report.sections.theory import theory_table
+from lm_ablate.report.stats.analysis import Column, analyse
+from lm_ablate.results import StudyResults
 
 
 @dataclass(frozen=True)

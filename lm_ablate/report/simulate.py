@@ -14,10 +14,16 @@ from pathlib import Path
 import numpy as np
 from scipy import special
 
-from lm_ablate.evals.metric import percent
-from lm_ablate.evals.outcome import ExampleValues
-from lm_ablate.report.analysis import Effect, analyse
-from lm_ablate.study.results import ArmInfo, EvalInfo, Measurement, Provenance, StudyResults
+from lm_ablate.report.stats.analysis import Effect, analyse
+from lm_ablate.results import (
+    ArmInfo,
+    EvalInfo,
+    ExampleValues,
+    Measurement,
+    Provenance,
+    StudyResults,
+    percent,
+)
 
 ACCURACY = 40.0  # Far from the ceiling, where a planted effect would shrink the noise.
 EXAMPLES = 800

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lm_ablate.evals.metric import Metric
-from lm_ablate.report.analysis import Column
+from lm_ablate.report.stats.analysis import Column
+from lm_ablate.results import Metric
 
 ABSENT = "–"
 UNSET = "unset"  # A setting that does not apply to an arm.

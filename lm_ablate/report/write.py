@@ -3,20 +3,20 @@
 import shutil
 from pathlib import Path
 
-from lm_ablate.report import records
+from lm_ablate.drawing import Drawing
 from lm_ablate.report.content import Report, build_report
-from lm_ablate.report.context_curves import draw_context
-from lm_ablate.report.curves import draw_curves
-from lm_ablate.report.drawing import Drawing
-from lm_ablate.report.forest import draw_forest
-from lm_ablate.report.head_curves import draw_pruning
-from lm_ablate.report.latex import render_latex
-from lm_ablate.report.markdown import render_markdown
-from lm_ablate.report.page import render_page
-from lm_ablate.report.terminal import WIDTH, render_terminal
-from lm_ablate.report.trends import draw_trends
+from lm_ablate.report.figures.context_curves import draw_context
+from lm_ablate.report.figures.curves import draw_curves
+from lm_ablate.report.figures.forest import draw_forest
+from lm_ablate.report.figures.head_curves import draw_pruning
+from lm_ablate.report.figures.trends import draw_trends
+from lm_ablate.report.formats import records
+from lm_ablate.report.formats.latex import render_latex
+from lm_ablate.report.formats.markdown import render_markdown
+from lm_ablate.report.formats.page import render_page
+from lm_ablate.report.formats.terminal import WIDTH, render_terminal
+from lm_ablate.results import StudyResults
 from lm_ablate.storage import atomic_file, write_record
-from lm_ablate.study.results import StudyResults
 
 _NARROWEST = 40
 _NO_FONT = (

@@ -1,1 +1,1 @@
-"""Study files, their plan of cached stages, and the launchers that run it."""
+"""Running a plan, watching it, and packing and merging its results."""

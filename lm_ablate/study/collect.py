@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from lm_ablate.evals import examples
-from lm_ablate.storage import read_record
-from lm_ablate.study.manifest import Column, Manifest
-from lm_ablate.study.outcomes import read_summary
-from lm_ablate.study.plan import Cell
-from lm_ablate.study.results import (
+from lm_ablate.evals.data import examples
+from lm_ablate.plan.graph import Cell
+from lm_ablate.plan.stage import FORMAT, OVERLAP_FILE, result_of
+from lm_ablate.results import (
     CurvePoint,
     EvalInfo,
     Hole,
@@ -17,7 +15,9 @@ from lm_ablate.study.results import (
     Provenance,
     StudyResults,
 )
-from lm_ablate.study.stage import FORMAT, OVERLAP_FILE, result_of
+from lm_ablate.stages.outcomes import read_summary
+from lm_ablate.storage import read_record
+from lm_ablate.study.manifest import Manifest, PlannedEval
 from lm_ablate.study.states import States
 from lm_ablate.training import progress
 
@@ -117,7 +117,7 @@ def _measurement(cell: Cell, name: str, folder: Path, origin: Provenance) -> Mea
     )
 
 
-def _eval_info(column: Column, runs: Path) -> EvalInfo:
+def _eval_info(column: PlannedEval, runs: Path) -> EvalInfo:
     def records(paths: list[str], file: str, version: int) -> list[dict[str, Any]]:
         found = (result_of(runs, path) for path in paths)
         return [read_record(each.folder / file, version) for each in found if each]

@@ -6,10 +6,10 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from lm_ablate.study.locks import local_owner
-from lm_ablate.study.manifest import Manifest, last_job_folder
-from lm_ablate.study.slurm_queue import active_jobs, cancel_jobs
-from lm_ablate.study.stage import MERGED, PHASES, StageFolder
+from lm_ablate.launchers.slurm_queue import active_jobs, cancel_jobs
+from lm_ablate.plan.stage import MERGED, PHASES, StageFolder, last_job_folder
+from lm_ablate.stages.locks import is_locked, local_owner
+from lm_ablate.study.manifest import Manifest
 
 
 def cancel(manifests: list[Manifest], runs: Path) -> str:
@@ -43,7 +43,9 @@ def clean(manifests: list[Manifest], runs: Path, delete: bool) -> str:
     folders = {path: StageFolder(runs, path) for path in found if path not in used}
     queued = {path: job["id"] for path, folder in folders.items() if (job := folder.read("job"))}
     active = active_jobs() if queued else set()
-    if any(folder.is_running or queued.get(path) in active for path, folder in folders.items()):
+    if any(
+        is_locked(folder.folder) or queued.get(path) in active for path, folder in folders.items()
+    ):
         # Its parents may look unused too.
         return "Stages of an earlier plan are still running or queued. Clean when they have ended."
     lines, total = [], 0

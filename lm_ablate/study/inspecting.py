@@ -1,40 +1,26 @@
 """`check` and `show`: a study's arms, looked at without any text or training."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+from lm_ablate.config.study import Study
 from lm_ablate.errors import InputError, raise_problems
 from lm_ablate.inspection import picture
-from lm_ablate.inspection.leaks import LeakError, check_objective
-from lm_ablate.objectives.base import Objective
-from lm_ablate.study.model import Study
-from lm_ablate.study.preflight import outline_model
+from lm_ablate.plan.preflight import outline_model
+from lm_ablate.stages.check import judge_leaks
 
 
-def judge_leaks(model: Objective, is_expected: bool) -> str:
-    """What the check found, unless that is not what the arm says."""
-    if not model.is_language_model and not is_expected:
-        return "learns from pairs of words, so it has no context to leak."
-    try:
-        check_objective(model)
-    except LeakError as leak:
-        if is_expected:
-            return f"leaks, as expected. {leak}"
-        raise LeakError(f"{leak} If that is meant, set expect_leak=true.") from leak
-    if is_expected:
-        raise InputError("expect_leak is set, but the check finds no leak.")
-    return "no leak found."
-
-
-def check_study(study: Study) -> None:
+def check_study(study: Study) -> Iterator[str]:
+    """A line for each arm that passes. Raises for the others at the end."""
     problems = []
     for arm in study.arms:
         try:
             if not arm.trains:
-                print(f"{arm.name}: does not pre-train.")
+                yield f"{arm.name}: does not pre-train."
             elif model := outline_model(arm):
-                print(f"{arm.name}: {judge_leaks(model, arm.settings['expect_leak'])}", flush=True)
+                yield f"{arm.name}: {judge_leaks(model, arm.settings['expect_leak'])}"
             else:
-                print(f"{arm.name}: is checked by `run`, once its pretrained model is fetched.")
+                yield f"{arm.name}: is checked by `run`, once its pretrained model is fetched."
         except InputError as error:
             problems.append(f"{arm.name}: {error}")
     raise_problems(problems)

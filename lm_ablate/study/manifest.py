@@ -4,24 +4,24 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lm_ablate.config.relevance import deciding_settings
+from lm_ablate.config.study import Arm
+from lm_ablate.config.written.layers import is_path_key
 from lm_ablate.errors import InputError, suggestion
 from lm_ablate.evals.kinds import CUSTOM, KINDS
 from lm_ablate.evals.metric import Metric
-from lm_ablate.storage import digest, folder_name, parse_record, record_bytes, write_record
-from lm_ablate.study.keys import deciding_settings
-from lm_ablate.study.model import Arm
-from lm_ablate.study.overrides import is_path_key
-from lm_ablate.study.plan import Cell, Plan, checkpoint_shares
-from lm_ablate.study.results import ArmInfo, Prediction, Published, Trial, Tuning
-from lm_ablate.study.schema import CONTROL
-from lm_ablate.study.stage import StageFolder
-from lm_ablate.study.user_code import UserClass
+from lm_ablate.models.registry import CONTROL
+from lm_ablate.models.user_code import UserClass
+from lm_ablate.plan.graph import Cell, Plan, checkpoint_shares
+from lm_ablate.plan.stage import study_folder
+from lm_ablate.results import ArmInfo, Prediction, Published, SearchResult, Trial
+from lm_ablate.storage import digest, parse_record, record_bytes, write_record
 
 FORMAT = 2
 
 
 @dataclass
-class Column:
+class PlannedEval:
     name: str
     title: str
     metrics: list[str]
@@ -37,17 +37,17 @@ class Manifest:
     command: list[str]
     hold: str
     arms: list[ArmInfo]
-    columns: list[Column]
+    columns: list[PlannedEval]
     cells: list[Cell]
     stages: dict[str, dict[str, Any]]  # path -> its `label` and `needs`
     fingerprints: dict[str, str]
     published: Published | None = None
-    tunings: list[Tuning] = field(default_factory=list)
+    tunings: list[SearchResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     theory: list[Prediction] = field(default_factory=list)
 
     @classmethod
-    def of(cls, plan: Plan, tunings: list[Tuning] | None = None) -> "Manifest":
+    def of(cls, plan: Plan, tunings: list[SearchResult] | None = None) -> "Manifest":
         study = plan.study
         arms = [_arm_info(arm, plan) for arm in study.arms]
         fingerprints: dict[str, str] = {}
@@ -94,7 +94,7 @@ class Manifest:
         for column in record["columns"]:
             column["measures"] = {name: Metric(**each) for name, each in column["measures"].items()}
         record["arms"] = [ArmInfo(**_with_tuples(arm)) for arm in record["arms"]]
-        record["columns"] = [Column(**column) for column in record["columns"]]
+        record["columns"] = [PlannedEval(**column) for column in record["columns"]]
         record["cells"] = [Cell(*cell) for cell in record["cells"]]
         record["published"] = record["published"] and Published(**_with_tuples(record["published"]))
         record["tunings"] = [tuning_from(each) for each in record["tunings"]]
@@ -112,17 +112,10 @@ def _migrate_from_format_1(record: dict[str, Any]) -> None:
         column["measures"] = {metric: asdict(kind.metric(metric)) for metric in column["metrics"]}
 
 
-def tuning_from(record: dict[str, Any]) -> Tuning:
-    return Tuning(**_with_tuples(record | {"trials": [Trial(**each) for each in record["trials"]]}))
-
-
-def study_folder(runs: Path, name: str) -> Path:
-    return runs / "studies" / folder_name(name)
-
-
-def last_job_folder(runs: Path, study: str, command: str) -> StageFolder:
-    """Holds the id of the job that writes the report, or that goes on with a tuning."""
-    return StageFolder(study_folder(runs, study), f"{command}-job")
+def tuning_from(record: dict[str, Any]) -> SearchResult:
+    return SearchResult(
+        **_with_tuples(record | {"trials": [Trial(**each) for each in record["trials"]]})
+    )
 
 
 def saved_manifests(runs: Path, name: str | None = None) -> list[Path]:
@@ -183,7 +176,7 @@ def _arm_info(arm: Arm, plan: Plan) -> ArmInfo:
     )
 
 
-def _columns(plan: Plan) -> list[Column]:
+def _columns(plan: Plan) -> list[PlannedEval]:
     columns = []
     for name in plan.study.evals:
         if not (arms := [arm for arm in plan.study.arms if name in arm.evals]):
@@ -196,5 +189,5 @@ def _columns(plan: Plan) -> list[Column]:
         title, metrics = options["title"] or name, options["metrics"]
         measures = {metric: arms[0].kind_of(name).metric(metric) for metric in metrics}
         for column in [*(f"{name}@{share:g}" for share in shares), name]:
-            columns.append(Column(column, title, metrics, seeds, tasks, overlaps, measures))
+            columns.append(PlannedEval(column, title, metrics, seeds, tasks, overlaps, measures))
     return columns

@@ -8,14 +8,14 @@ from typing import Any
 
 from lm_ablate.errors import InputError, raise_problems
 from lm_ablate.evals import outcome
+from lm_ablate.plan.graph import Cell
+from lm_ablate.plan.keys import REVISIONS, stage_key
+from lm_ablate.plan.stage import FORMAT, MERGED, result_of, study_folder
+from lm_ablate.results import ArmInfo
+from lm_ablate.stages.outcomes import read_summary
 from lm_ablate.storage import atomic_file, parse_record
-from lm_ablate.study.keys import REVISIONS, stage_key
-from lm_ablate.study.manifest import Manifest, study_folder
-from lm_ablate.study.outcomes import read_summary
+from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.packing import SUFFIX, Pack
-from lm_ablate.study.plan import Cell
-from lm_ablate.study.results import ArmInfo
-from lm_ablate.study.stage import FORMAT, MERGED, result_of
 
 _MOST_NAMED = 3
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from lm_ablate.errors import InputError
-from lm_ablate.evals import examples, outcome
+from lm_ablate.evals import outcome
+from lm_ablate.evals.data import examples
+from lm_ablate.plan.stage import OVERLAP_FILE, result_of
+from lm_ablate.results import SearchResult
+from lm_ablate.stages.outcomes import read_examples, read_summary
 from lm_ablate.storage import atomic_file, folder_name, parse_record, read_record, record_bytes
-from lm_ablate.study import tuned
+from lm_ablate.study import searched
 from lm_ablate.study.manifest import Manifest, tuning_from
-from lm_ablate.study.outcomes import read_examples, read_summary
-from lm_ablate.study.stage import OVERLAP_FILE, result_of
 from lm_ablate.training.progress import TRAINING_FILE
 
 FORMAT = 1
@@ -124,12 +126,12 @@ def _files_of(path: str, folder: Path) -> Files:
 def _searches(manifest: Manifest, runs: Path) -> Files:
     """Those that chose the study's settings. Arms of other names may share one."""
 
-    def content(tuning: tuned.Tuning) -> str:
+    def content(tuning: SearchResult) -> str:
         return json.dumps(asdict(replace(tuning, arm="")), sort_keys=True)
 
     used = set(map(content, manifest.tunings))
     return {
         file.name: file.read_bytes()
         for file in (runs.glob("tuning/*.json") if used else ())
-        if content(tuning_from(read_record(file, tuned.FORMAT))) in used
+        if content(tuning_from(read_record(file, searched.FORMAT))) in used
     }

@@ -7,19 +7,23 @@ from typing import Any
 import yaml
 from rich.cells import cell_len
 
-from lm_ablate.study.model import Arm, Study
-from lm_ablate.study.plan import WHOLE, Part, Plan
+from lm_ablate.config.study import Arm, Study
+from lm_ablate.plan.graph import WHOLE, Part, Plan
+from lm_ablate.plan.stage import PHASES, Stage
+from lm_ablate.study.searched import with_searched_settings
 from lm_ablate.study.short_finetuning import short_finetuning_warnings
-from lm_ablate.study.stage import PHASES, Stage
-from lm_ablate.study.tuned import with_tuned_settings
 
 _BYTES_PER_WEIGHT = 4
 _CHECKPOINT_COPIES = 2 * 3  # Two checkpoints, each with the weights and Adam's two moments.
 
 
 def settings_text(study: Study) -> str:
-    study, _ = with_tuned_settings(study, required=False)
-    shared = {"seeds": study.seeds, "evals": study.evals, "hold": study.hold} | study.launcher
+    study, _ = with_searched_settings(study, required=False)
+    shared = {
+        "seeds": study.seeds,
+        "evals": study.evals,
+        "hold": study.hold,
+    } | study.launcher_settings
     arms = {arm.name: {"vs": arm.baselines} | arm.settings for arm in study.arms}
     plain = shared | {"arms": arms}
     return yaml.dump(plain, Dumper=_NoAliases, sort_keys=False, allow_unicode=True).rstrip()
@@ -31,9 +35,9 @@ class _NoAliases(yaml.SafeDumper):
 
 
 def plan_text(study: Study, part: Part = WHOLE) -> str:
-    from lm_ablate.study.preflight import check_arms
+    from lm_ablate.plan.preflight import check_arms
 
-    study, _ = with_tuned_settings(study, required=False)
+    study, _ = with_searched_settings(study, required=False)
     plan = Plan.of(study)
     check_arms(study.arms)
     to_run = {stage.path: stage for stage in plan.to_run(part)}
@@ -73,7 +77,7 @@ def plan_text(study: Study, part: Part = WHOLE) -> str:
 
     lines = [
         f"{study.name}: {len(study.arms)} arm(s), {study.seeds} seed(s), "
-        f"launcher={study.launcher['launcher']}"
+        f"launcher={study.launcher_settings['launcher']}"
     ]
     lines += ["", *_table(["stage", "planned", "cached", "to run"], stages)]
     lines += [
@@ -88,14 +92,14 @@ def plan_text(study: Study, part: Part = WHOLE) -> str:
     )
     lines += _store_lines([stage for stage in to_run.values() if stage.kind == "store"])
     lines += short_finetuning_warnings(plan)
-    lines += [*study.notes, *(f"{arm.name}: {note}" for arm in study.arms for note in arm.notes)]
+    lines += study.all_notes
     return "\n".join(lines)
 
 
 def _size(arm: Arm, run: Stage) -> tuple[int, int, int, float] | None:
     """Parameters, steps, tokens and FLOPs of one run."""
-    from lm_ablate.study.blueprint import count_steps
-    from lm_ablate.study.preflight import outline_model
+    from lm_ablate.models.building import count_steps
+    from lm_ablate.plan.preflight import outline_model
     from lm_ablate.training.cost import cost_of, count_parameters
 
     if (model := outline_model(arm)) is None:

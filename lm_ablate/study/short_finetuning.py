@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from lm_ablate.evals.examples import Example, TaskFolder
+from lm_ablate.config.study import Arm
+from lm_ablate.evals.data.examples import Example, TaskFolder
+from lm_ablate.evals.data.tasks import divide_task, read_task
 from lm_ablate.evals.options import FEWEST_STEPS, SpanOptions
-from lm_ablate.evals.tasks import divide_task, read_task
-from lm_ablate.study.model import Arm
-from lm_ablate.study.plan import Plan
-from lm_ablate.study.stage import StageFolder
+from lm_ablate.plan.graph import Plan
+from lm_ablate.plan.stage import StageFolder
 
 _CHARACTERS_PER_TOKEN = 3.5  # No tokenizer has been trained yet.
 

@@ -4,9 +4,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lm_ablate.launchers.slurm_queue import active_jobs
+from lm_ablate.plan.stage import StageFolder, State, paths_to_run
+from lm_ablate.stages.locks import is_locked
 from lm_ablate.study.manifest import Manifest
-from lm_ablate.study.slurm_queue import active_jobs
-from lm_ablate.study.stage import StageFolder, State, paths_to_run
 
 
 class States:
@@ -45,7 +46,7 @@ class States:
         folder = StageFolder(self._runs, path)
         if folder.is_done:
             return "done", None
-        if folder.is_running:
+        if is_locked(folder.folder):
             return "running", None
         if path not in self._to_run:  # Its result was merged, or all that it serves.
             return "done", None

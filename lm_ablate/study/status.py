@@ -3,10 +3,11 @@
 from collections import Counter
 from pathlib import Path
 
-from lm_ablate.study.manifest import Manifest, last_job_folder
-from lm_ablate.study.stage import COMPUTE, State, result_of
+from lm_ablate.plan.stage import COMPUTE, State, last_job_folder, result_of
+from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.states import States
-from lm_ablate.training.progress import duration, read_progress
+from lm_ablate.training.progress import read_progress
+from lm_ablate.units import duration
 
 _STATES: tuple[State, ...] = ("done", "running", "queued", "failed", "waiting")
 _MOST_LISTED = 50

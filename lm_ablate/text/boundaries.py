@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_ablate.text.sentences import HAN
-from lm_ablate.text.tokenizer import WORD_MARK, Tokenizer
+from lm_ablate.text.reading.sentences import HAN
+from lm_ablate.text.tokenizers.base import WORD_MARK, Tokenizer
 
 _HAN = re.compile(f"[{HAN}]|<0xE[3-9]>")
 _LATER_BYTE = re.compile("<0x[89AB].>")

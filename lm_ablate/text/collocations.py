@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 
-from lm_ablate.text.sentences import HAN
-from lm_ablate.text.tokenizer_training import sample_sentences
+from lm_ablate.text.reading.sentences import HAN
+from lm_ablate.text.tokenizers.training import sample_sentences
 from lm_ablate.text.units import chinese_words
 
 _SAMPLE_CHARS = 10_000_000

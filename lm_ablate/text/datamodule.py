@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lm_ablate.errors import InputError
 from lm_ablate.storage import digest, file_digest
-from lm_ablate.text.corpus import Corpus, find_corpus_files
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
+from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
 from lm_ablate.text.store import RECORD_FILE, TokenStore, build_store
-from lm_ablate.text.tokenizer import SentencePieceTokenizer, Tokenizer
-from lm_ablate.text.tokenizer_training import train_tokenizer
+from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, Tokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
 from lm_ablate.text.units import PhraseList
 from lm_ablate.text.window import Window
 

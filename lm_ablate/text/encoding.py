@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_ablate.text.boundaries import BoundaryFinder
-from lm_ablate.text.tokenizer import Tokenizer
+from lm_ablate.text.tokenizers.base import Tokenizer
 from lm_ablate.text.units import PhraseList, chinese_words, continues
 
 WORD_START, SENTENCE_START, DOCUMENT_START, INSIDE_PHRASE = 1, 2, 4, 8  # Bits of a token's flags.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lm_ablate.errors import InputError
 from lm_ablate.storage import atomic_file, read_record, write_record
 from lm_ablate.text.encoding import Encoder
-from lm_ablate.text.tokenizer import Tokenizer, load_tokenizer
+from lm_ablate.text.tokenizers.base import Tokenizer, load_tokenizer
 from lm_ablate.text.units import PhraseList
 
 FORMAT = 1

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_ablate.errors import InputError, missing_extra
-from lm_ablate.text.sentences import HAN
+from lm_ablate.text.reading.sentences import HAN
 
 Range = tuple[int, int]  # Of characters.
 

@@ -11,7 +11,7 @@ from lm_ablate.backbones.base import Backbone, Problem
 from lm_ablate.kernels.choice import plain_path
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.learner import Learner
-from lm_ablate.objectives.memory import LaneMemory
+from lm_ablate.objectives.parts.memory import LaneMemory
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.window import Window
 

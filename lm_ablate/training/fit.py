@@ -64,7 +64,8 @@ class Schedule:
     tokens_per_step: int = 1  # TensorBoard's axis.
     tag_prefix: str = ""
     points: int = 100  # On the training curve.
-    validate: Callable[[], float] | None = None  # Lower is better. Called on every rank.
+    # Called on every rank. Its "validation" is better when lower, and the rest is for the log.
+    validate: Callable[[], dict[str, float]] | None = None
     validations: int = 0
     prune_against: Sequence[Sequence[float]] = ()  # Validation curves of completed trials.
     milestones: Mapping[int, Callable[[], None]] = field(default_factory=dict)  # Run on rank 0.
@@ -215,7 +216,7 @@ class _Keeper(Callback):
         self.journal.add(step, self.module.last_step)
         if step in self._point_steps:
             rate = self.module.optimization.rate_at(step - 1, self.schedule.steps)
-            validation = self._validate() if step in self._validation_steps else None
+            validation = self._validate() if step in self._validation_steps else {}
             self.journal.record(step, rate, validation, self.module.tokens_read * self.runner.ranks)
         if step in self.schedule.milestones and self.runner.rank == 0:
             self.schedule.milestones[step]()
@@ -228,7 +229,7 @@ class _Keeper(Callback):
         elif not self.runner.gpu or step % _GPU_STEPS_BETWEEN_POLLS == 0:
             self._save_or_stop_if_asked(trainer)
 
-    def _validate(self) -> float:
+    def _validate(self) -> dict[str, float]:
         assert self.schedule.validate is not None
         self.module.eval()
         value = self.schedule.validate()

@@ -60,7 +60,7 @@ class Journal:
         if not all(math.isfinite(value) for value in self._sums.values()):
             raise Diverged(f"the loss was NaN or infinite by step {step} of {self._steps}")
 
-    def record(self, step: int, rate: float, validation: float | None, tokens: int) -> None:
+    def record(self, step: int, rate: float, validation: dict[str, float], tokens: int) -> None:
         """`tokens` have been read since `start`."""
         self.require_finite(step)
         sums, self._sums = {name: float(value) for name, value in self._sums.items()}, {}
@@ -71,13 +71,13 @@ class Journal:
             "step": step,
             "train": means.pop("tokens" if "tokens" in means else next(iter(means))),
         }
-        point |= means | ({} if validation is None else {"validation": validation})
+        point |= means | validation
         self.curve.append(point)
         per_second = tokens / (time.monotonic() - self._started)
         utilisation = per_second / self.tokens_at_full_rate
         self.speed = {"tokens_per_second": per_second, "utilisation": utilisation}
         if self._events:
-            scalars = {f"loss/{name}": value for name, value in point.items() if name != "step"}
+            scalars = {"loss/" * ("/" not in k) + k: v for k, v in point.items() if k != "step"}
             scalars |= {f"speed/{name}": value for name, value in self.speed.items()}
             scalars["optimizer/rate"] = rate
             for tag, value in scalars.items():

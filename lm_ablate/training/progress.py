@@ -18,12 +18,6 @@ class Progress(NamedTuple):
     seconds_left: float | None
 
 
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
 def write_progress(folder: Path, fraction: float, seconds_left: float | None) -> None:
     with suppress(OSError):
         record = Progress(fraction, seconds_left)._asdict()

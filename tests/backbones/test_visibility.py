@@ -132,7 +132,7 @@ def test_causal_memory_equals_one_long_window(read):
     assert not any(layer.requires_grad for layer in memory)
 
 
-def test_pitfall_2_a_query_that_sees_nothing(backbone):
+def test_a_query_that_sees_nothing_gets_no_token(backbone):
     problem = Problem(TOKENS[:1, :2], torch.tensor([[1, 2]]), query=True)
     mixed = []
     for layer in backbone.layers:
@@ -145,7 +145,7 @@ def test_pitfall_2_a_query_that_sees_nothing(backbone):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_pitfall_15_relative_scores_equal_a_double_loop(sign):
+def test_relative_scores_equal_a_double_loop(sign):
     backbone = make_backbone("xl", VOCAB, mem_len=2)
     layer = backbone.layers[0]
     problem = Problem(TOKENS[:1, :3], reversed=torch.tensor([sign < 0]))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from lm_ablate.backbones.base import States
-from lm_ablate.evals.heads import BertSpanHead
+from lm_ablate.evals.finetune.heads import BertSpanHead
 
 
 def oracle_outcome(task):

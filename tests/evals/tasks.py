@@ -8,11 +8,11 @@ import yaml
 from lightning import Trainer
 
 from lm_ablate import MaskedLM, TransformerXL, VanillaTransformer
-from lm_ablate.evals.examples import TaskFolder
-from lm_ablate.evals.finetune import FineTuning
+from lm_ablate.evals.data.examples import TaskFolder
+from lm_ablate.evals.data.tasks import prepare_task
+from lm_ablate.evals.finetune.loop import FineTuning
 from lm_ablate.evals.kinds import KINDS
 from lm_ablate.evals.material import Material
-from lm_ablate.evals.tasks import prepare_task
 from lm_ablate.text.layout import Layout
 from tests.support import NOUNS, REPOSITORY, make_backbone
 

@@ -6,14 +6,14 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from lm_ablate.evals.example_scores import AnswerMatch
-from lm_ablate.evals.finetune import FineTuning
-from lm_ablate.evals.overlap import measure_overlap
-from lm_ablate.evals.tasks import read_task
-from lm_ablate.text.corpus import Corpus
-from lm_ablate.text.sentences import split_sentences
+from lm_ablate.evals.data.overlap import measure_overlap
+from lm_ablate.evals.data.tasks import read_task
+from lm_ablate.evals.finetune.answer_match import AnswerMatch
+from lm_ablate.evals.finetune.loop import FineTuning
+from lm_ablate.text.reading.corpus import Corpus
+from lm_ablate.text.reading.sentences import split_sentences
 from lm_ablate.text.store import build_store
-from lm_ablate.text.tokenizer_training import train_tokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
 from tests.evals.oracle import oracle_outcome
 from tests.evals.tasks import options_of, prepared, sensitive_model
 from tests.support import real_data

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from lm_ablate.text.encoding import WORD_START
-from lm_ablate.text.hf_tokenizer import HuggingFaceTokenizer
 from lm_ablate.text.store import build_store
-from lm_ablate.text.tokenizer import load_tokenizer
+from lm_ablate.text.tokenizers.base import load_tokenizer
+from lm_ablate.text.tokenizers.hugging_face import HuggingFaceTokenizer
 from tests.hf.models import their_tokenizer
 from tests.support import make_documents
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lm_ablate import AutoregressiveLM, CorpusDataModule, InputError, MaskedLM, PermutationLM
-from lm_ablate.evals.heads import SpanInput
+from lm_ablate.evals.finetune.heads import SpanInput
 from lm_ablate.hf.importing import from_transformers
-from lm_ablate.training import model_files
+from lm_ablate.models import files as model_files
 from tests.hf.models import assert_close, save_checkpoint, their_model, their_tokenizer
 from tests.objectives.rows import OBJECTIVES
 from tests.support import make_documents

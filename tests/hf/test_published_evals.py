@@ -14,14 +14,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from lm_ablate import from_transformers
-from lm_ablate.evals.finetune import FineTuning
-from lm_ablate.evals.lambada import score_lambada
-from lm_ablate.evals.likelihood import score_likelihood
+from lm_ablate.evals.finetune.loop import FineTuning
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import LikelihoodOptions
-from lm_ablate.evals.probe import score_probe
+from lm_ablate.evals.probes.lambada import score_lambada
+from lm_ablate.evals.probes.likelihood import score_likelihood
+from lm_ablate.evals.probes.linear_probe import score_probe
+from tests.evals.probes.test_text_evals import text_material
 from tests.evals.tasks import fit, prepared
-from tests.evals.test_text_evals import text_material
 from tests.support import real_data
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ import torch
 from lm_ablate.errors import InputError
 from lm_ablate.evals.options import BlimpOptions
 from lm_ablate.hf.importing import from_transformers
-from lm_ablate.study.blueprint import build_model, check_model
-from lm_ablate.study.schema import FROM_CHECKPOINT
+from lm_ablate.models.building import build_model, check_model
+from lm_ablate.models.registry import FROM_CHECKPOINT
 from tests.hf.models import save_checkpoint
 
 BLIMP = {"blimp": asdict(BlimpOptions(kind="blimp"))}

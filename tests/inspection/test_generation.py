@@ -6,8 +6,8 @@ import torch
 from lm_ablate import InputError, from_transformers
 from lm_ablate.cli import main
 from lm_ablate.inspection.generation import Sampler, generate
+from lm_ablate.models.files import save
 from lm_ablate.text.layout import Layout
-from lm_ablate.training.model_files import save
 from tests.objectives.rows import make_pairing
 from tests.objectives.test_more_objectives import trained
 

@@ -12,7 +12,7 @@ from lm_ablate.backbones.transformer import FeedForward
 from lm_ablate.kernels import choice, tiles
 from lm_ablate.kernels.choice import plain_path
 from lm_ablate.kernels.dropout import Dropout
-from lm_ablate.objectives.heads import TokenHead
+from lm_ablate.objectives.parts.heads import TokenHead
 from tests.support import make_backbone
 
 VOCAB = 23

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from lm_ablate import AutoregressiveLM, ELMo, InputError, check_objective
-from lm_ablate.objectives.memory import LaneMemory
+from lm_ablate.objectives.parts.memory import LaneMemory
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
 from tests.evals.tasks import ROWS, classification_row, fit, planted, tuning_of

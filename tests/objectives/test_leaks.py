@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lm_ablate import InputError, MaskedLM, PermutationLM
-from lm_ablate.objectives import problems
-from lm_ablate.objectives.memory import LaneMemory
+from lm_ablate.objectives.parts import problems
+from lm_ablate.objectives.parts.memory import LaneMemory
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.store import TokenStore
 from lm_ablate.text.window import Window
@@ -111,7 +111,7 @@ def test_every_pairing_leaks_once_its_label_is_shown(store, objective, backbone,
 
 @pytest.mark.parametrize("has_barrier", [True, False])
 @pytest.mark.parametrize("kind", [MaskedLM, PermutationLM])
-def test_pitfall_4_label_leak_through_memory(tokenizer, kind, has_barrier, monkeypatch):
+def test_only_the_barrier_keeps_labels_out_of_memory(tokenizer, kind, has_barrier, monkeypatch):
     if not has_barrier:
         remove_barrier(monkeypatch)
     model = kind(make_backbone("xl", tokenizer.vocab_size, layers=2, mem_len=4))
@@ -129,7 +129,7 @@ def test_pitfall_4_label_leak_through_memory(tokenizer, kind, has_barrier, monke
     assert torch.equal(logits(stream), logits(stream.where(stream != 15, 99))) == has_barrier
 
 
-def test_pitfall_4_perm_size_beyond_reuse_is_refused():
+def test_perm_size_beyond_reuse_is_refused():
     model = PermutationLM(make_backbone("xl", 30, mem_len=4), perm_size=8)
     with pytest.raises(InputError, match=r"perm_size 8 .* data.reuse_len 4"):
         model.check(Layout(8, overlap=True, reuse_len=4))

@@ -82,7 +82,7 @@ def test_backward_encode_equals_its_reversed_lane(backbone, tokenizer):
 
 
 @pytest.mark.parametrize("objective", ["mlm", "plm"])
-def test_pitfall_3_a_short_text_always_has_a_target(objective, tokenizer):
+def test_a_short_text_always_has_a_target(objective, tokenizer):
     model = OBJECTIVES[objective](make_backbone("vanilla", tokenizer.vocab_size))
     model.tokenizer = tokenizer
     for seed in range(200):
@@ -90,7 +90,7 @@ def test_pitfall_3_a_short_text_always_has_a_target(objective, tokenizer):
 
 
 @pytest.mark.parametrize(("objective", "backbone"), PAIRINGS)
-def test_pitfall_3_specials_alone_give_zero_loss(objective, backbone, tokenizer):
+def test_specials_alone_give_zero_loss(objective, backbone, tokenizer):
     model = OBJECTIVES[objective](make_backbone(backbone, tokenizer.vocab_size))
     model.tokenizer = tokenizer
     window = Window.of(torch.tensor([[tokenizer.specials.sep, tokenizer.specials.cls]]))
@@ -101,7 +101,7 @@ def test_pitfall_3_specials_alone_give_zero_loss(objective, backbone, tokenizer)
     assert not model.backbone.embedding.weight.grad.any()
 
 
-def test_pitfall_5_parts_that_perm_size_does_not_divide(tokenizer):
+def test_a_perm_size_must_divide_each_part(tokenizer):
     backbone = make_backbone("xl", tokenizer.vocab_size)
     layout = Layout(15, overlap=True, reuse_len=8)
     with pytest.raises(InputError, match=r"perm_size 4 .* 15 .* 8 gives parts of 8 and 7"):
@@ -121,7 +121,7 @@ def test_perm_size_repeats_one_order_block_after_block():
     assert len(ranks.unique(dim=0)) > 12
 
 
-def test_pitfall_6_specials_are_ranked_like_targets():
+def test_specials_are_ranked_like_targets():
     names = ["a", "b", "c", "d", "SEP", "CLS"]
     window = Window.of(TOKENS)
     window.special[:, 4:] = True
@@ -138,14 +138,14 @@ def test_pitfall_6_specials_are_ranked_like_targets():
     assert sees("CLS") == set(names)
 
 
-def test_pitfall_7_permutation_leaves_its_input_intact(store):
+def test_permutation_leaves_its_input_intact(store):
     model, lanes = make_row(4, store)
     for step in range(5):
         assert torch.equal(model.pose(lanes.window(step)).tokens, lanes.window(step).tokens)
 
 
 @on_both_backbones
-def test_pitfall_7_only_the_later_target_sees_the_earlier(backbone):
+def test_only_the_later_target_sees_the_earlier(backbone):
     model = PermutationLM(make_backbone(backbone, 30))
     targets = torch.tensor([[False, True, False, False, True, False]])
 

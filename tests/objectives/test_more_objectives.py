@@ -21,11 +21,11 @@ from lm_ablate import (
     VanillaTransformer,
     Window,
 )
-from lm_ablate.evals.heldout import score_heldout
 from lm_ablate.evals.options import HeldoutOptions
+from lm_ablate.evals.probes.heldout import score_heldout
+from lm_ablate.models.files import save
 from lm_ablate.text.layout import Layout
 from lm_ablate.training.cost import cost_of
-from lm_ablate.training.model_files import save
 from tests.evals.tasks import material_of
 from tests.objectives.rows import MORE_OBJECTIVES, OBJECTIVES, make_pairing
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lm_ablate.objectives.memory import LaneMemory
-from lm_ablate.objectives.targets import TargetPicker
+from lm_ablate.objectives.parts.memory import LaneMemory
+from lm_ablate.objectives.parts.targets import TargetPicker
 from lm_ablate.text.window import Window
 from tests.objectives.rows import make_row
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from lm_ablate import CorpusDataModule, InputError, MaskedLM, PermutationLM, TargetPicker, Window
-from lm_ablate.objectives.spans import xlnet_runs, xlnet_spans
-from lm_ablate.text.corpus import Corpus
+from lm_ablate.objectives.parts.spans import xlnet_runs, xlnet_spans
 from lm_ablate.text.encoding import INSIDE_PHRASE, WORD_START, Encoder
 from lm_ablate.text.layout import Layout
+from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.store import build_store
-from lm_ablate.text.tokenizer_training import train_tokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
 from lm_ablate.text.units import PhraseList
 from tests.support import make_backbone, make_documents
 
@@ -29,7 +29,7 @@ def runs(targets):
     return [len(list(run)) for row in targets.tolist() for is_on, run in groupby(row) if is_on]
 
 
-def test_pitfall_8_a_span_of_two_is_two_pieces_or_two_words(monkeypatch):
+def test_a_span_of_two_is_two_pieces_or_two_words(monkeypatch):
     window = window_of_words(3, 60, rows=1)
     two = 0.5  # The draw that gives a length of 2.
     monkeypatch.setattr(
@@ -88,7 +88,7 @@ def units(tokenizer, sentences, bit=WORD_START, segment=False, phrases=None):
     return [text for each in pieces if (text := tokenizer.decode(each.tolist()))]
 
 
-def test_pitfall_9_words_come_from_spaces_or_from_a_segmenter(by_character):
+def test_words_come_from_spaces_or_from_a_segmenter(by_character):
     assert units(by_character, ["我 喜欢 北京"]) == ["我", "喜欢", "北京"]
     assert units(by_character, ["我喜欢北京"], segment=True) == ["我", "喜欢", "北京"]
     assert units(by_character, ["playing playing"]) == ["playing", "playing"]
@@ -96,9 +96,7 @@ def test_pitfall_9_words_come_from_spaces_or_from_a_segmenter(by_character):
 
 
 @pytest.mark.parametrize("kind", [MaskedLM, PermutationLM])
-def test_pitfall_9_a_word_is_picked_whole_and_no_boundaries_is_an_error(
-    by_character, tmp_path, kind
-):
+def test_a_word_is_picked_whole_and_no_boundaries_is_an_error(by_character, tmp_path, kind):
     rng = random.Random(0)
     documents = [
         ["，".join(rng.choice(["我喜欢北京", "今天开心"]) for _ in range(40))] for _ in range(20)

@@ -22,7 +22,7 @@ from lm_ablate import (
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.store import build_store
-from lm_ablate.text.tokenizer_training import train_tokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
 from tests.support import ADJECTIVES, NOUNS, VERBS, make_backbone, make_documents
 
 

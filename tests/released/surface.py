@@ -10,8 +10,8 @@ import re
 
 import lm_ablate
 from lm_ablate.cli import main
-from lm_ablate.study.plan import Plan
-from lm_ablate.study.resolve import resolve_study
+from lm_ablate.config.resolve import resolve_study
+from lm_ablate.plan.graph import Plan
 
 # The inputs are those of the stored workspace. What is not given would be downloaded.
 ARGUMENTS = {

@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 
 import lm_ablate
+from lm_ablate.config import schema
+from lm_ablate.config.resolve import resolve_study
 from lm_ablate.evals.kinds import KINDS
 from lm_ablate.evals.outcome import read_example_values
-from lm_ablate.neutral import added, neutral_values
-from lm_ablate.study import schema
-from lm_ablate.study.outcomes import read_examples
-from lm_ablate.study.plan import Plan
-from lm_ablate.study.resolve import resolve_study
+from lm_ablate.models.registry import CLASS_KEYS
+from lm_ablate.plan.graph import Plan
+from lm_ablate.settings import added, neutral_values
+from lm_ablate.stages.outcomes import read_examples
 from lm_ablate.text.store import TokenStore
 from tests.released import surface
-from tests.study.workspace import Workspace
 from tests.support import REPOSITORY
+from tests.workspace import Workspace
 
 RELEASE = Path(__file__).parent / "format1"
 STAGE_KEYS = json.loads((RELEASE / "stage_keys.json").read_text())
@@ -73,7 +74,7 @@ def test_the_interface_only_grows():
 
 def test_every_new_key_of_a_released_section_is_neutral():
     schemas = [*schema.SECTIONS.values(), *(kind.options for kind in KINDS.values())]
-    schemas += [each for choices in schema.CLASS_KEYS.values() for each in choices.values()]
+    schemas += [each for choices in CLASS_KEYS.values() for each in choices.values()]
     neutral = {key for each in schemas for key in neutral_values(each)}
     today = surface.interface()["keys"]
     new = {

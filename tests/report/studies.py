@@ -6,8 +6,7 @@ import numpy as np
 
 from lm_ablate.evals.metric import loss, percent
 from lm_ablate.evals.outcome import Outcome
-from lm_ablate.storage import digest
-from lm_ablate.study.results import (
+from lm_ablate.results import (
     ArmInfo,
     CurvePoint,
     EvalInfo,
@@ -16,10 +15,11 @@ from lm_ablate.study.results import (
     Pretraining,
     Provenance,
     Published,
+    SearchResult,
     StudyResults,
     Trial,
-    Tuning,
 )
+from lm_ablate.storage import digest
 
 AWKWARD_NAMES = (
     "<b>bold</b>",
@@ -216,7 +216,7 @@ def xlnet_study(folder, *, seeds=3, examples=400):
         gains=gains,
         published=Published("A made-up paper", paper, ("The scale is tiny, not base.",)),
         tunings=(
-            Tuning("BERT", "pretrain", "loss", trials, {"train.rate": 4e-3}, ("train.rate",)),
+            SearchResult("BERT", "pretrain", "loss", trials, {"train.rate": 4e-3}, ("train.rate",)),
         ),
         fingerprints={"corpus": "3f2a9c0d11e2b7aa"},
         libraries={"torch": "2.13.0"},

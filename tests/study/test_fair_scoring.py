@@ -6,8 +6,8 @@ import math
 
 import pytest
 
-from tests.study.workspace import BASE
 from tests.support import make_documents
+from tests.workspace import BASE
 
 OWN_EVAL = """
     from dataclasses import dataclass
@@ -50,7 +50,7 @@ def test_arms_compare_where_they_get_the_same_question(here):
           memory: {from: base, backbone.mem_len: 0}
           optimiser: {from: base, train.beta2: 0.9}
           corpus: {from: base, corpus.path: other.jsonl}
-          tokenizer: {from: base, tokenizer.vocab_size: 320}
+          tokenizer: {from: base, tokenizer.algorithm: bpe}
           masked: {from: base, objective: mlm}
     """
     here.run("run", here.study(study))

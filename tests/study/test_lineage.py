@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from lm_ablate import ELMo, GloVe, load
-from lm_ablate.study.resolve import resolve_study
-from tests.study.test_devices import signal_rank_at_step
-from tests.study.workspace import Workspace, largest_gap
+from lm_ablate.config.resolve import resolve_study
+from tests.launchers.test_devices import signal_rank_at_step
 from tests.support import NOUNS
+from tests.workspace import Workspace, largest_gap
 
 STUDY = """
 evals: [wordsim, cloze, pets, heads]

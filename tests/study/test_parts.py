@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lm_ablate.study.packing import Pack
-from tests.study.workspace import Workspace
+from tests.workspace import Workspace
 
 STUDY = """
 seeds: 3

@@ -10,8 +10,8 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lm_ablate
-from tests.study.test_plan import OWN_OBJECTIVE
-from tests.study.workspace import XLNET, Workspace, largest_gap
+from tests.plan.test_plan import OWN_OBJECTIVE
+from tests.workspace import XLNET, Workspace, largest_gap
 
 STUDY = f"""
 evals: [cloze, pets]

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from lm_ablate import InputError
-from lm_ablate.text.corpus import Corpus, find_corpus_files
+from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
 from tests.support import make_documents, real_data
 
 DOCUMENTS = [
@@ -194,7 +194,7 @@ def test_a_long_document_is_cut_between_sentences(tmp_path):
 
 
 def test_one_endless_line_streams_in_bounded_memory_with_whole_words(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_ablate.text.formats._MAX_PARAGRAPH_CHARS", 10_007)
+    monkeypatch.setattr("lm_ablate.text.reading.formats._MAX_PARAGRAPH_CHARS", 10_007)
     path = write(tmp_path / "a.txt", "extraordinarily " * 400_000)
     corpus = Corpus([path], format="text", document_chars=5000)
     tracemalloc.start()

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from lm_ablate import CorpusDataModule, InputError, MaskedLM, PermutationLM
-from lm_ablate.text.corpus import Corpus
 from lm_ablate.text.encoding import SENTENCE_START, WORD_START
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
+from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.store import Split, TokenStore, build_store
 from tests.support import make_backbone, make_documents
 
@@ -92,19 +92,19 @@ def test_first_parts_join_up_so_that_memory_is_the_text_just_before(store, segme
     assert torch.equal(first_parts, Lanes(split, Layout(50, direction="both"), 4).window(0).tokens)
 
 
-def test_pitfall_10_an_odd_global_batch_is_refused(store):
+def test_an_odd_global_batch_is_refused(store):
     with pytest.raises(InputError, match=r"train\.batch is 3.*even"):
         CorpusDataModule(store, batch=3, length=16, direction="both")
 
 
-def test_pitfall_10_half_of_the_lanes_reverse_the_others(store):
+def test_half_of_the_lanes_reverse_the_others(store):
     split = store.split("train")
     window = Lanes(split, Layout(split.size // 2, direction="both"), 4).window(0)
     assert torch.equal(window.tokens[2:], window.tokens[:2].flip(1))
     assert window.reversed.tolist() == [False, False, True, True]
 
 
-def test_pitfall_10_three_rows_per_device_are_the_same_lanes(store):
+def test_three_rows_per_device_are_the_same_lanes(store):
     options = {"batch": 6, "length": 32, "segments": 2, "direction": "both"}
     whole = next(iter(loaded(store, 0, 1, **options).train_dataloader()))
     for rank in range(2):
@@ -114,14 +114,14 @@ def test_pitfall_10_three_rows_per_device_are_the_same_lanes(store):
         loaded(store, 0, 4, **options).train_dataloader()
 
 
-def test_pitfall_10_a_model_of_reversed_lanes_encodes_one_text(store):
+def test_a_model_of_reversed_lanes_encodes_one_text(store):
     model = PermutationLM(make_backbone("xl", store.tokenizer.vocab_size, mem_len=8))
     model.adopt(store.tokenizer, Layout(16, overlap=True, direction="both"))
     tokens = torch.arange(10, 40).view(3, 10)
     torch.testing.assert_close(model.encode(tokens[2:]), model.encode(tokens)[2:])
 
 
-def test_pitfall_12_ranks_and_workers_duplicate_nothing(store, monkeypatch):
+def test_ranks_and_workers_duplicate_nothing(store, monkeypatch):
     store = numbered(store)
     store.offsets = np.array([0, 256])
     monkeypatch.setattr(store, "split", lambda name: Split(name, store, np.array([0])))
@@ -162,7 +162,7 @@ def test_two_segments_are_laid_out_as_in_the_papers(store, layout):
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_pitfall_19_labels_agree_with_the_text(tokenizer, tmp_path, direction):
+def test_next_sentence_labels_agree_with_the_text(tokenizer, tmp_path, direction):
     store = numbered(build_store(make_documents(50, 20), tokenizer, tmp_path))
     lanes = Lanes(store.split("train"), Layout(64, segments=2, direction=direction), 8)
     labels = []
@@ -180,7 +180,7 @@ def test_pitfall_19_labels_agree_with_the_text(tokenizer, tmp_path, direction):
     assert np.mean(labels) == pytest.approx(0.5, abs=0.07)
 
 
-def test_pitfall_19_a_blank_line_after_each_sentence(tokenizer, tmp_path):
+def test_sentences_that_stand_alone_are_refused_for_next_sentence_prediction(tokenizer, tmp_path):
     (tmp_path / "a.txt").write_text("\n\n".join(make_documents(1, 600)[0]))
     corpus = Corpus([tmp_path / "a.txt"], documents="blank_line")
     lanes = Lanes(
@@ -191,7 +191,7 @@ def test_pitfall_19_a_blank_line_after_each_sentence(tokenizer, tmp_path):
         model.prepare_for(lanes)
 
 
-def test_pitfall_19_one_document_to_train_on(tokenizer, tmp_path):
+def test_a_corpus_of_one_document_is_refused(tokenizer, tmp_path):
     with pytest.raises(InputError, match="1 distinct document"):
         build_store(make_documents(1, 200), tokenizer, tmp_path)
     store = build_store(make_documents(3, 200), tokenizer, tmp_path)

@@ -10,12 +10,12 @@ import pytest
 import sentencepiece
 
 from lm_ablate import InputError
-from lm_ablate.text.corpus import Corpus
 from lm_ablate.text.encoding import SENTENCE_START, WORD_START
-from lm_ablate.text.sentences import MAX_SENTENCE_CHARS, split_sentences
+from lm_ablate.text.reading.corpus import Corpus
+from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS, split_sentences
 from lm_ablate.text.store import build_store
-from lm_ablate.text.tokenizer import SentencePieceTokenizer, load_tokenizer
-from lm_ablate.text.tokenizer_training import train_tokenizer
+from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, load_tokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
 from tests.support import make_documents, real_data
 
 SPELT_SPECIALS = "the <mask> <cls> <sep> <eod> <pad> [CLS] cat"
@@ -69,7 +69,7 @@ def test_chinese_sentences_end_at_their_punctuation(chinese, tmp_path):
     assert units(["".join(sentences)], chinese, tmp_path, SENTENCE_START) == sentences
 
 
-def test_pitfall_9_spaces_in_chinese_mark_its_words(chinese, tokenizer, tmp_path):
+def test_spaces_in_chinese_mark_its_words(chinese, tokenizer, tmp_path):
     for each in (chinese, tokenizer):  # The second spells Chinese in bytes.
         assert units(["我 喜欢 北京"], each, tmp_path, WORD_START) == ["我", "喜欢", "北京"]
 

@@ -16,7 +16,7 @@ from lm_ablate import (
 )
 from lm_ablate.backbones import attention
 from lm_ablate.kernels import choice, native
-from lm_ablate.objectives import heads
+from lm_ablate.objectives.parts import heads
 from lm_ablate.text.layout import Layout
 from lm_ablate.training.fit import Runner, Schedule, fit
 from tests.objectives.rows import PAIRINGS, make_pairing

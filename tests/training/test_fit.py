@@ -43,7 +43,7 @@ def assert_equal(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def test_pitfall_13_three_steps_and_three_more_are_six(store, tmp_path):
+def test_three_steps_and_three_more_are_six(store, tmp_path):
     whole, parts = [], []
     history, weights = train(store, tmp_path / "whole", whole)
     with pytest.raises(Stopped):

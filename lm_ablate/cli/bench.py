@@ -1,0 +1,108 @@
+"""Running the benchmark that was asked for, and printing it."""
+
+import json
+import platform
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lm_ablate.errors import InputError
+from lm_ablate.kernels.native import library
+from lm_ablate.stages.provenance import code_version
+
+_COLUMNS = {
+    "shape": ("shape", "{}"),
+    "objective": ("objective", "{}"),
+    "tokens_per_second": ("tokens/s", "{:,.0f}"),
+    "peer_tokens_per_second": ("peer", "{:,.0f}"),
+    "ratio": ("ratio", "{:.2f}"),
+    "ratio_low": ("least", "{:.2f}"),
+    "ratio_high": ("most", "{:.2f}"),
+    "spearman": ("Spearman", "{:.3f}"),
+    "coverage": ("coverage", "{:.1f}%"),
+    "utilisation": ("utilisation", "{:.0%}"),
+    "peer_utilisation": ("peer", "{:.0%}"),
+    "peak_bytes": ("peak MB", "{:,.0f}"),
+    "peer_peak_bytes": ("peer", "{:,.0f}"),
+}
+_WIDTH = 10
+
+
+def run_benchmark(
+    what: str,
+    paths: list[str],
+    shapes: list[str],
+    objectives: list[str],
+    threads: int,
+    device: str,
+    as_json: bool,
+    pairs: str | None = None,
+    passes: int = 1,
+) -> None:
+    if min(threads, passes) < 1:
+        raise InputError("--threads and --passes must be at least 1.")
+    if bool(pairs) != (what == "vectors"):
+        raise InputError("`bench vectors`, and no other, needs --pairs FILE.")
+    if bool(paths) != (what in ("corpus", "finetune", "vectors")):
+        raise InputError(f"`bench {what}` takes {'no' if paths else 'a'} path.")
+    has_gpu = torch.cuda.device_count() > 0  # Unlike `is_available`, this leaves forking possible.
+    if device == "gpu" and not has_gpu:
+        raise InputError("--device gpu: this machine has none.")
+    gpu = what == "steps" and has_gpu and device != "cpu"
+    torch.set_num_threads(1)  # A child would hang on a thread pool that started here.
+    library()
+    rows: Iterable[dict[str, Any]]
+    if pairs:
+        from lm_ablate.bench.vectors import bench_vectors
+
+        rows = bench_vectors(paths, pairs, passes, threads)
+    else:
+        rows = _rows(what, paths, shapes, objectives, threads, gpu)
+    rows = list(rows) if as_json else _printed(rows)
+    about = {"device": _device_name(gpu), "torch": torch.__version__} | code_version()
+    if as_json:
+        print(json.dumps([row | about for row in rows], indent=1))
+    else:
+        print(f"{about['device']}, {threads} thread(s), torch {about['torch']}", file=sys.stderr)
+
+
+def _rows(
+    what: str, paths: list[str], shapes: list[str], objectives: list[str], threads: int, gpu: bool
+) -> Iterable[dict[str, Any]]:
+    if what == "steps":
+        from lm_ablate.bench.cases import SHAPES
+        from lm_ablate.bench.steps import bench_steps
+
+        return bench_steps({name: SHAPES[name] for name in shapes}, objectives, threads, gpu)
+    if what == "finetune":
+        from lm_ablate.bench.finetuning import bench_finetuning
+
+        return [bench_finetuning(paths[0], threads)]
+    from lm_ablate.bench.data import bench_batches, bench_corpus
+
+    return [bench_corpus(paths) if what == "corpus" else bench_batches()]
+
+
+def _printed(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each row as it arrives, since one can take minutes."""
+    printed: list[dict[str, Any]] = []
+    for row in rows:
+        keys = [key for key in _COLUMNS if row.get(key) is not None]
+        if not printed:
+            print(*(_COLUMNS[key][0].rjust(_WIDTH) for key in keys))
+        values = {key: row[key] / 1e6 if key.endswith("bytes") else row[key] for key in keys}
+        print(*(_COLUMNS[key][1].format(values[key]).rjust(_WIDTH) for key in keys), flush=True)
+        printed.append(row)
+    return printed
+
+
+def _device_name(gpu: bool) -> str:
+    if gpu:
+        return torch.cuda.get_device_name(0)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

@@ -1,0 +1,252 @@
+"""What each command does. Each imports what it needs, so that help comes at once."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lm_ablate.config.written.layers import COMMAND_LINE, Given
+from lm_ablate.errors import InputError
+
+if TYPE_CHECKING:
+    from lm_ablate.config.study import Study
+    from lm_ablate.study.manifest import Manifest
+    from lm_ablate.study.running import Ending
+
+
+def _is_setting(word: str) -> bool:
+    return ("=" in word or word.startswith("~")) and not Path(word).is_file()
+
+
+def _split(words: list[str]) -> tuple[str | None, list[str]]:
+    """The study, which is the one word that is no `key=value`, and the rest."""
+    studies = [word for word in words if not _is_setting(word)]
+    if len(studies) > 1:
+        raise InputError(
+            f"'{studies[1]}' is not of the form key=value. Put quotes around a value with spaces "
+            "or a glob, as in 'corpus.path=text/*.txt'."
+        )
+    return next(iter(studies), None), [word for word in words if word not in studies]
+
+
+def _study(options: argparse.Namespace, needs_text: bool = True) -> "Study":
+    from lm_ablate.config.resolve import resolve_study
+
+    return resolve_study(*_split(options.words), options.config_dir, needs_text=needs_text)
+
+
+def _manifests(options: argparse.Namespace) -> tuple[list["Manifest"], Path]:
+    """The plans that `run` and `tune` last saved, oldest first; a new one if given settings."""
+    from lm_ablate.plan.graph import Plan
+    from lm_ablate.study.manifest import Manifest, saved_manifests
+    from lm_ablate.study.searched import with_searched_settings
+
+    name, settings = _split(options.words)
+    if not all(word.startswith("out=") for word in settings):
+        study, tunings = with_searched_settings(_study(options))
+        return [Manifest.of(Plan.of(study), tunings)], study.out
+    out = _out(settings)
+    if name and Path(name).is_file():
+        from lm_ablate.config.resolve import name_and_out
+
+        name, own_out = name_and_out(Path(name))
+        out = out if settings else own_out
+    return [Manifest.read(file) for file in saved_manifests(out / "runs", name)], out
+
+
+def _out(settings: list[str]) -> Path:
+    from lm_ablate.config.written.interpolation import resolved_alone
+
+    given = Given(settings[-1].removeprefix("out=") if settings else ".", COMMAND_LINE)
+    return Path(resolved_alone("out", given).value).expanduser().absolute()
+
+
+def _last_run(options: argparse.Namespace) -> tuple["Manifest", Path]:
+    manifests, out = _manifests(options)
+    if not (runs := [manifest for manifest in manifests if manifest.cells]):
+        raise InputError("That study has only been tuned so far. `lm-ablate run` makes its report.")
+    return runs[-1], out
+
+
+def _say(text: str) -> None:
+    """Progress goes to stderr, so that stdout holds the table alone."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def _end(ending: "Ending") -> int:
+    print(ending.text)
+    for failure in ending.failures.values():
+        _say("Failed: {label}: {cause}\n  Log: {log}".format(**failure))
+    return int(bool(ending.failures))
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.cfg not in (None, "job", "all"):  # Hydra's words; anything else is ours.
+        options.words.append(options.cfg)
+    from lm_ablate.plan.graph import Part
+
+    study, part = _study(options), Part(options.only, options.only_seed)
+    if options.cfg or options.dry_run:
+        from lm_ablate.study import preview
+
+        print(preview.settings_text(study) if options.cfg else preview.plan_text(study, part))
+        return 0
+    from lm_ablate.study.running import run_study
+
+    return _end(run_study(study, _say, part))
+
+
+def list_offers(options: argparse.Namespace) -> int:
+    from lm_ablate.cli.catalogue import listing
+
+    print(listing(options.topic, options.config_dir))
+    return 0
+
+
+def copy(options: argparse.Namespace) -> int:
+    from lm_ablate.cli.catalogue import copy_study
+
+    print(f"Wrote {copy_study(options.study, options.file)}")
+    return 0
+
+
+def complete(options: argparse.Namespace) -> int:
+    from lm_ablate.cli import completion
+
+    completion.complete(options.shell_completion, options.parsers)
+    return 0
+
+
+def version() -> str:
+    from lm_ablate.stages.provenance import code_version
+
+    return " ".join(["lm-ablate", *code_version().values()]).strip()
+
+
+def tune(options: argparse.Namespace) -> int:
+    from lm_ablate.search.rounds import tune_study
+
+    return _end(tune_study(_study(options), _say))
+
+
+def status(options: argparse.Namespace) -> int:
+    from lm_ablate.study.status import status_text
+
+    manifests, out = _manifests(options)
+    print("\n\n".join(status_text(manifest, out / "runs") for manifest in manifests))
+    return 0
+
+
+def report(options: argparse.Namespace) -> int:
+    from lm_ablate.study.reporting import report_study
+
+    print(report_study(*_last_run(options)))
+    return 0
+
+
+def pack(options: argparse.Namespace) -> int:
+    from lm_ablate.study.packing import pack_study
+
+    bare = [index for index, word in enumerate(options.words) if not _is_setting(word)]
+    if len(bare) != 2:
+        raise InputError("pack takes a study and a file, as in: lm-ablate pack xlnet part.pack")
+    target = Path(options.words.pop(bare[1])).expanduser()
+    manifest, out = _last_run(options)
+    print(pack_study(manifest, out / "runs", target))
+    return 0
+
+
+def merge(options: argparse.Namespace) -> int:
+    from lm_ablate.study.merging import merge_sources
+
+    settings = list(filter(_is_setting, options.words))
+    sources = [Path(word).expanduser() for word in options.words if word not in settings]
+    if not sources or not all(word.startswith("out=") for word in settings):
+        raise InputError("merge takes one or more packs or folders, and no setting but out=FOLDER.")
+    print(merge_sources(sources, _out(settings)))
+    return 0
+
+
+def cancel(options: argparse.Namespace) -> int:
+    from lm_ablate.study import housekeeping
+
+    manifests, out = _manifests(options)
+    if len(names := {manifest.name for manifest in manifests}) > 1:
+        raise InputError(f"Name the study to cancel: {', '.join(sorted(names))}.")
+    print(housekeeping.cancel(manifests, out / "runs"))
+    return 0
+
+
+def clean(options: argparse.Namespace) -> int:
+    from lm_ablate.study import housekeeping
+
+    if not all(word.startswith("out=") for word in options.words):
+        raise InputError("clean takes only out=FOLDER. It keeps what any study there last planned.")
+    manifests, out = _manifests(options)
+    print(housekeeping.clean(manifests, out / "runs", delete=options.yes))
+    return 0
+
+
+def check(options: argparse.Namespace) -> int:
+    from lm_ablate.study.inspecting import check_study
+
+    for line in check_study(_study(options, needs_text=False)):
+        print(line, flush=True)
+    return 0
+
+
+def show(options: argparse.Namespace) -> int:
+    from lm_ablate.study.inspecting import show_study
+
+    study = _study(options, needs_text=False)
+    print(show_study(study, options.sentence, options.seed, options.image), end="")
+    return 0
+
+
+def generate(options: argparse.Namespace) -> int:
+    from lm_ablate.inspection import generation
+    from lm_ablate.models.files import load_any
+
+    sampler = generation.Sampler(options.temperature, options.top_p, options.seed)
+    if options.tokens < 1:
+        raise InputError(f"--tokens is {options.tokens}; the least is 1.")
+    model = load_any(options.model, _classes(options))
+    text = generation.generate(model, options.prompt, options.tokens, sampler, not options.no_cache)
+    # A model can write any byte, and some would steer the terminal.
+    print("".join(c if c.isprintable() or c.isspace() else "\ufffd" for c in text))
+    return 0
+
+
+def _classes(options: argparse.Namespace) -> list[type]:
+    from lm_ablate.models.user_code import UserClass
+
+    named = (each.rpartition(":") for each in options.classes)
+    return [UserClass.read(Path(file or name), name).load() for file, _, name in named]
+
+
+def bench(options: argparse.Namespace) -> int:
+    from lm_ablate.bench.turns import BenchmarkFailed
+    from lm_ablate.cli.bench import run_benchmark
+
+    given = (options.what, options.paths, options.shape, options.objective, options.threads)
+    try:
+        run_benchmark(*given, options.device, options.json, options.pairs, options.passes)
+    except BenchmarkFailed as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def export(options: argparse.Namespace) -> int:
+    from lm_ablate.hf import exporting
+    from lm_ablate.inspection import vectors
+    from lm_ablate.models.files import load
+
+    writers = {
+        "transformers": exporting.export,
+        "word2vec": vectors.write_word2vec,
+        "projector": vectors.write_projector,
+    }
+    writers[options.format](load(options.run, _classes(options)), options.target)
+    print(f"Wrote {options.target}")
+    return 0

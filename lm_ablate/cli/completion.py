@@ -1,0 +1,61 @@
+"""Shell completion. The shell's side is Hydra's, and the words are ours."""
+
+import argparse
+import os
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.plugins.completion_plugin import CompletionPlugin
+
+from lm_ablate.cli.catalogue import keys_by_heading
+from lm_ablate.config.values import key_types
+from lm_ablate.config.written.groups import ARM_GROUPS, Groups, shipped
+from lm_ablate.errors import InputError, require_choice
+from lm_ablate.evals.kinds import KINDS
+
+
+def complete(request: str, commands: dict[str, argparse.ArgumentParser]) -> None:
+    action, _, shell = request.partition("=")
+    found: list[Any] = Plugins.instance().discover(CompletionPlugin)
+    plugins = {plugin.provides(): plugin for plugin in found}
+    require_choice("--shell-completion", action, ("install", "uninstall", "query"))
+    require_choice("The shell", shell, plugins)
+    if action != "query":
+        getattr(plugins[shell](None), action)()
+        return
+    line = os.environ.get("COMP_LINE", "")
+    *words, last = (line[: int(os.environ.get("COMP_POINT") or len(line))] + "|").split()
+    with suppress(InputError):  # A half-typed line may name a folder that does not exist.
+        offered = _offers(words[1:], start := last[:-1], commands)
+        print("\n".join(sorted({word for word in offered if word.startswith(start)})))
+
+
+def _offers(
+    words: list[str], start: str, commands: dict[str, argparse.ArgumentParser]
+) -> list[str]:
+    if not words or words[0] not in commands:
+        return list(commands)
+    if start.startswith("-"):
+        return [flag for action in commands[words[0]]._actions for flag in action.option_strings]
+    folder = dict(pairwise(words)).get("--config-dir")
+    groups = Groups(Path(folder) if folder else None)
+    sign = start[: len(start) - len(start.lstrip("+~"))]
+    key, equals, _ = start[len(sign) :].partition("=")
+    if equals:
+        return [f"{sign}{key}={name}" for name in groups.options("eval" if key == "evals" else key)]
+    keys = {*ARM_GROUPS, "launcher", *groups.own_groups}
+    for heading, lines in keys_by_heading(groups):
+        keys |= {line.partition("=")[0] for line in lines if not heading.startswith("evals.")}
+    if (name := key.removeprefix("evals.").partition(".")[0]) in groups.options("eval"):
+        kind = KINDS.get(groups.settings("eval", name)["eval.kind"])
+        schema: Any = kind and kind.options
+        keys |= {f"evals.{name}.{leaf}" for leaf in (key_types(schema) if schema else ())}
+    studies = [*shipped("sweeps").glob("*.yaml"), *Path("sweeps").glob("*.yaml")]
+    offers = [sign + each + "=" * (sign != "~") for each in keys] + [f.stem for f in studies]
+    offers += [
+        f"{sign}evals.{name}." for name in groups.options("eval") if key.startswith("evals.")
+    ]
+    return offers + [file.name for file in Path().glob("*.yaml")]

@@ -1,0 +1,1 @@
+"""From a study file and a command line to typed settings."""

@@ -1,0 +1,82 @@
+"""Scores to show beside ours: a study file's `published` and `theory` blocks."""
+
+import math
+import re
+
+from lm_ablate.config.study import Prediction, Published, Study
+from lm_ablate.config.values import parse_number
+from lm_ablate.config.written.layers import Given
+from lm_ablate.config.written.study_file import flatten, mapping
+from lm_ablate.errors import raise_problems, suggestion
+
+_KEYS = ("source", "settings", "scores")
+_NUMBER = r"\d+(?:\.\d+)?"
+_VALUE = re.compile(
+    rf"(?P<relation>above|below)? ?(?P<factor>{_NUMBER})? ?(?:ln (?P<count>[1-9]\d*))?"
+    rf"(?: within (?P<tolerance>{_NUMBER}))?"
+)
+_LOSS_TOLERANCE = 0.15  # In nats. Other metrics must be exact, unless they say `within`.
+
+
+def read_published(block: Given | None, study: Study, arm_names: list[str]) -> Published | None:
+    if not (entries := mapping(block, "published")):
+        return None
+    problems = [
+        f"{given.place}: unknown key 'published.{key}'.{suggestion(key, _KEYS)}"
+        for key, given in entries.items()
+        if key not in _KEYS
+    ]
+    names = {*arm_names, *(arm.name for arm in study.arms)}
+    scores: dict[str, dict[str, float]] = {}
+    for arm, row in mapping(entries.get("scores"), "published.scores").items():
+        if arm not in names:
+            problems.append(f"{row.place}: there is no arm '{arm}'.{suggestion(arm, names)}")
+        for metric, given in flatten(mapping(row, "an arm's published scores")).items():
+            number = parse_number(str(given.value))
+            if number is None or "." not in metric:
+                problems.append(f"{given.place}: expected `EVAL.METRIC: number`.")
+            else:
+                scores.setdefault(arm, {})[metric] = float(number)
+
+    differences = []
+    for key, given in flatten(mapping(entries.get("settings"), "published.settings")).items():
+        ours = {_our_value(key, arm.settings) for arm in study.arms}
+        if ours != {str(given.value)}:
+            differences.append(
+                f"The paper's {key} is {given.value}; here it is {', '.join(sorted(ours))}."
+            )
+    raise_problems(problems)
+    source = str(entries["source"].value) if "source" in entries else "the published scores"
+    return Published(source, scores, tuple(differences))
+
+
+def _our_value(key: str, settings: dict[str, object]) -> str:
+    if key == "corpus" and settings.get("corpus.path"):
+        return "other text"
+    return str(settings.get(key, "not set"))
+
+
+def read_theory(block: Given | None, study: Study) -> list[Prediction]:
+    arms = {arm.name: arm for arm in study.arms}
+    predictions, problems = [], []
+    for name, row in mapping(block, "theory").items():
+        if name not in arms:
+            problems.append(f"{row.place}: there is no arm '{name}'.{suggestion(name, arms)}")
+            continue
+        for key, given in flatten(mapping(row, "an arm's theory")).items():
+            found = _VALUE.fullmatch(" ".join(str(given.value).split()))
+            if "." not in key or not found or not (found["factor"] or found["count"]):
+                problems.append(
+                    f"{given.place}: expected `EVAL.METRIC: value`, with a value such as 0, "
+                    "`2 ln 4`, `above 0` or `1.5 within 0.1`."
+                )
+                continue
+            value = float(found["factor"] or 1) * (
+                math.log(int(found["count"])) if found["count"] else 1
+            )
+            tolerance = float(found["tolerance"] or _LOSS_TOLERANCE * ("loss" in key))
+            predictions.append(
+                Prediction(name, key, found["relation"] or "", value, tolerance, found[0])
+            )
+    raise_problems(problems)
+    return predictions

@@ -1,0 +1,66 @@
+"""Which settings matter. One with no effect is an error, and only deciding ones reach keys."""
+
+from typing import Any
+
+from lm_ablate.config.study import Arm
+from lm_ablate.models.keys import SHARED_SWITCHES
+
+# What still shapes a model that is never pre-trained here.
+_UNTRAINED = {"train.tokens", "data.length", "data.cls", "data.segments", "data.direction"}
+_CONTROL = {"data.length", "data.cls"}
+_TRAINING = (
+    "train.",
+    "data.",
+    "objective.",
+    "targets.",
+    "backbone.dropout",
+    "backbone.carry",
+    "corpus.tokens",
+    "eval_at",
+    "expect_leak",
+)
+_HUB_KEYS = ("corpus.dataset", "corpus.dataset_config", "corpus.split", "corpus.revision")
+# Of an eval's options.
+_PRESENTATION = ("title", "metrics", "micro_batch", "seeds", "skip", "get_from")
+
+
+def reads_corpus(arm: Arm) -> bool:
+    on_the_corpus = (
+        arm.kind_of(name).reads != "files" and not arm.settings.get(f"evals.{name}.path")
+        for name in arm.evals
+    )
+    return not arm.settings["pretrained"] or arm.trains or any(on_the_corpus)
+
+
+def reason_for_no_effect(key: str, arm: Arm, switches: tuple[str, ...]) -> str | None:
+    settings = arm.settings
+    if key in SHARED_SWITCHES and key not in switches:
+        return f"objective={settings['objective']} has no such switch"
+    if key in ("targets.phrases", "targets.find_phrases") and (
+        settings["targets.unit"] != "phrase" or "targets.unit" not in switches
+    ):
+        return "targets.unit is not phrase"
+    if arm.is_control and key.startswith((*_TRAINING, "backbone.mem_len")) and key not in _CONTROL:
+        return "objective=none does not pre-train"
+    if settings["pretrained"] and key.startswith(("tokenizer.", "head.")):
+        return "the pretrained model fixes it"
+    if not arm.is_control and not arm.trains and key.startswith(_TRAINING):
+        shapes_model = key == "train.tokens" if settings["pretrained"] else key in _UNTRAINED
+        return None if shapes_model else "train.tokens is 0"
+    if key.startswith("tokenizer.") and key != "tokenizer.path" and settings["tokenizer.path"]:
+        return "tokenizer.path gives a finished tokenizer"
+    if key.startswith("corpus.") and not reads_corpus(arm):
+        return "nothing here reads a corpus"
+    if key in (*_HUB_KEYS, "corpus.builtin") and settings["corpus.path"]:
+        return "corpus.path gives the text"
+    return None
+
+
+def decides_result(key: str) -> bool:
+    if key.startswith("evals."):
+        return key.rpartition(".")[2] not in _PRESENTATION
+    return key == "trainer.precision" or not key.startswith(("trainer.", "expect_leak"))
+
+
+def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if decides_result(key)}

@@ -1,0 +1,148 @@
+"""A study with every setting resolved."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lm_ablate.config.schema import SECTIONS
+from lm_ablate.evals.kinds import EvalKind
+from lm_ablate.evals.options import EvalOptions, TextData
+from lm_ablate.models.registry import CLASS_KEYS, CONTROL
+from lm_ablate.models.user_code import UserClass, eval_kind
+from lm_ablate.settings import neutral_values, section
+
+
+def schema_of(role: str, choice: str | UserClass) -> type:
+    if isinstance(choice, UserClass):
+        return choice.schema()
+    return CLASS_KEYS[role.partition(".")[0]][choice]
+
+
+@dataclass
+class Arm:
+    name: str
+    settings: dict[str, Any]  # By dotted key; only those that have an effect on this arm.
+    # Of "objective", "backbone", and a mixture's parts as "objective.NAME".
+    classes: dict[str, str | UserClass]
+    evals: list[str] = field(default_factory=list)
+    baselines: list[str] = field(default_factory=list)
+    levels: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    tasks: dict[str, UserClass] = field(default_factory=dict)  # By the eval's name.
+    referred: set[str] = field(default_factory=set)  # The keys that a `${...}` names.
+
+    def section(self, name: str) -> dict[str, Any]:
+        return section(self.settings, name)
+
+    @property
+    def is_control(self) -> bool:
+        return self.classes["objective"] == CONTROL
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.settings.get("train.tokens"))
+
+    def is_finetuned_on(self, name: str) -> bool:
+        return self.kind_of(name).task is not None
+
+    def kind_of(self, name: str) -> EvalKind:
+        added = tuple(self.settings.get(f"evals.{name}.torchmetrics", ()))
+        return eval_kind(self.settings[f"evals.{name}.kind"], self.tasks.get(name), added)
+
+    def options_of(self, name: str) -> EvalOptions:
+        return self.kind_of(name).options(**self.section(f"evals.{name}"))
+
+    def source_of(self, name: str) -> str:
+        """What the eval reads here: the "corpus", a "text" or "files"."""
+        kind, options = self.kind_of(name), self.section(f"evals.{name}")
+        has_text = issubclass(kind.options, TextData) and (options["path"] or options["shared"])
+        return "text" if has_text else kind.reads
+
+    def schema_at(self, owner: str) -> type:
+        """The class whose fields are the keys directly below `owner`."""
+        if owner.startswith("evals."):
+            return self.kind_of(owner.removeprefix("evals.")).options
+        return schema_of(owner, self.classes[owner]) if owner in self.classes else SECTIONS[owner]
+
+    @cached_property
+    def keyed(self) -> dict[str, Any]:
+        """What stages are made from: the settings, less later ones that are at their default."""
+        owners = {key.rpartition(".")[0] for key in self.settings}
+        neutral = {
+            f"{owner}.{key}".lstrip("."): value
+            for owner in owners
+            for key, value in neutral_values(self.schema_at(owner)).items()
+        }
+        return {k: v for k, v in self.settings.items() if (k, v) not in neutral.items()}
+
+    def with_settings(self, changes: dict[str, Any]) -> "Arm":
+        return replace(self, settings=self.settings | changes)
+
+
+@dataclass(frozen=True)
+class Range:
+    """What one key is searched over: `values`, or else `low` to `high`."""
+
+    values: tuple[Any, ...] = ()
+    low: float = 0
+    high: float = 0
+    log: bool = False
+
+
+@dataclass(frozen=True)
+class Search:
+    space: dict[str, Range]
+    trials: int
+    sampler: str
+    prune: bool
+    parallel: int
+    metric: str  # "EVAL.METRIC", by which pre-training settings are chosen.
+
+
+@dataclass(frozen=True)
+class Published:
+    source: str
+    scores: dict[str, dict[str, float]]  # arm -> "eval.metric" -> value
+    differences: tuple[str, ...]  # Sentences on how scale or corpus are not the paper's.
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What theory says of a score."""
+
+    arm: str
+    key: str  # "eval.metric"
+    relation: str  # "above", "below", or empty for equal.
+    value: float
+    tolerance: float
+    text: str  # As it was written.
+
+
+@dataclass
+class Study:
+    name: str
+    out: Path
+    command: list[str]
+    seeds: int
+    evals: list[str]
+    hold: str
+    arms: list[Arm]
+    launcher: Any  # A `Launcher`.
+    launcher_settings: dict[str, Any]  # `launcher` and the keys below it.
+    published: Published | None = None
+    search: Search | None = None
+    theory: list[Prediction] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def runs(self) -> Path:
+        return self.out / "runs"
+
+    @property
+    def all_notes(self) -> list[str]:
+        return [*self.notes, *(f"{arm.name}: {note}" for arm in self.arms for note in arm.notes)]
+
+    def seeds_of(self, arm: Arm) -> range:
+        offset = arm.settings["seed_offset"]
+        return range(offset, offset + self.seeds)

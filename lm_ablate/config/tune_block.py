@@ -1,0 +1,168 @@
+"""The `tune:` block of a study file."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from lm_ablate.config.study import Arm, Range, Search, Study
+from lm_ablate.config.values import convert, defaults, key_types
+from lm_ablate.config.written.groups import Groups
+from lm_ablate.config.written.layers import Given
+from lm_ablate.config.written.overrides import expand_calls
+from lm_ablate.config.written.study_file import mapping
+from lm_ablate.errors import InputError, raise_problems, require_choice, suggestion
+
+PRETRAIN = "pretrain"
+_SEARCHABLE = (
+    "train.",
+    "backbone.",
+    "objective.",
+    "data.",
+    "targets.",
+    "head.",
+    "evals.",
+    "finetune.",
+)
+# These change what is predicted or what it is predicted from, and so what a loss means.
+_CHANGES_THE_PROBLEM = ("objective.", "data.", "targets.")
+_MEMORY = ("backbone.mem_len", "backbone.carry")
+
+
+@dataclass
+class _SearchKeys:
+    trials: int | None = None
+    sampler: str = "tpe"
+    prune: bool = True
+    parallel: int = 2
+    metric: str = "heldout.loss"
+
+
+def read_search(block: Given | None, study: Study, groups: Groups) -> Search | None:
+    if block is None or not (entries := dict(mapping(block, "tune"))):
+        return None
+    problems = []
+    space: dict[str, Range] = {}
+    written = mapping(entries.pop("space", None), "tune.space")
+    for key, given in (written | expand_calls(written, groups)[1]).items():
+        try:
+            space[key] = _read_range(key, given, study.arms)
+        except InputError as error:
+            problems.append(f"{given.place}: tune.space: {key} {error}.")
+    values = dict(defaults(_SearchKeys))
+    for key, given in entries.items():
+        try:
+            if key not in values:
+                raise InputError(f"is unknown.{suggestion(key, [*values, 'space'])}".rstrip("."))
+            values[key] = convert(_SearchKeys, key, given.value)
+        except InputError as error:
+            problems.append(f"{given.place}: tune.{key} {error}.")
+    raise_problems(problems)
+    search = Search(space, **values)
+    require_choice("tune.sampler", search.sampler, ("tpe", "grid"))
+    raise_problems(f"{block.place}: {problem}" for problem in _problems(search, study))
+    return search
+
+
+def spaces_of(arm: Arm, search: Search) -> dict[str, dict[str, Range]]:
+    """The arm's searches, by target: pre-training first, then each fine-tuned eval."""
+    spaces: dict[str, dict[str, Range]] = {PRETRAIN: {}}
+    for written, values in sorted(
+        search.space.items(), key=lambda item: item[0].startswith("evals.")
+    ):
+        for key in _keys_of(written, arm):
+            target = key.split(".")[1] if key.startswith("evals.") else PRETRAIN
+            spaces.setdefault(target, {})[key] = values
+    return {
+        target: space
+        for target, space in spaces.items()
+        if space and (arm.trains or target != PRETRAIN)
+    }
+
+
+def trial_count(space: dict[str, Range], search: Search) -> int:
+    if search.sampler == "grid":
+        return prod(len(each.values) for each in space.values())
+    assert search.trials is not None
+    return search.trials
+
+
+def losses_compare(space: dict[str, Range]) -> bool:
+    return not any(key.startswith(_CHANGES_THE_PROBLEM) for key in space)
+
+
+def curves_compare(space: dict[str, Range]) -> bool:
+    """For pruning. A model may learn to use its memory only late in a run."""
+    return losses_compare(space) and not space.keys() & _MEMORY
+
+
+def _keys_of(written: str, arm: Arm) -> list[str]:
+    tasks = [name for name in arm.evals if arm.is_finetuned_on(name)]
+    leaf = written.rpartition(".")[2]
+    if written.startswith(("finetune.", "evals.")):
+        keys = [f"evals.{name}.{leaf}" for name in tasks]
+        keys = [key for key in keys if written in (key, f"finetune.{leaf}")]
+    else:
+        keys = [written]
+    return [key for key in keys if key in arm.settings]
+
+
+def _read_range(written: str, given: Given, arms: list[Arm]) -> Range:
+    users = [(key, arm) for arm in arms for key in _keys_of(written, arm)]
+    if not users or not written.startswith(_SEARCHABLE):
+        known = {key for arm in arms for key in arm.settings if key.startswith(_SEARCHABLE)}
+        raise InputError(
+            f"is no setting that can be searched here.{suggestion(written, known)}".rstrip(".?")
+        )
+    if any({written, key} & arm.referred for key, arm in users):
+        raise InputError("cannot be searched while a ${...} refers to it, which would not follow")
+    key, arm = users[0]
+    schema, leaf = arm.schema_at(key.rpartition(".")[0]), written.rpartition(".")[2]
+    if isinstance(given.value, list) and len(given.value) > 1:
+        return Range(tuple(dict.fromkeys(convert(schema, leaf, item) for item in given.value)))
+    bounds: dict[str, Any] = given.value if isinstance(given.value, dict) else {}
+    is_number = key_types(schema)[leaf].element in (int, float)
+    if not is_number or not {"low", "high"} <= bounds.keys() <= {"low", "high", "log"}:
+        raise InputError("needs a list of values, or for a number {low: ..., high: ..., log: true}")
+    low, high = (convert(schema, leaf, bounds[end].value) for end in ("low", "high"))
+    log = "log" in bounds and convert(_SearchKeys, "prune", bounds["log"].value)
+    if low >= high or (log and low <= 0):
+        raise InputError("needs low below high, and above 0 on a log scale")
+    return Range(low=low, high=high, log=log)
+
+
+def _problems(search: Search, study: Study) -> list[str]:
+    problems = []
+    spaces = [
+        (arm, target, space)
+        for arm in study.arms
+        for target, space in spaces_of(arm, search).items()
+    ]
+    if not search.space:
+        problems.append("tune needs a `space`.")
+    if search.parallel < 1:
+        problems.append("tune.parallel must be at least 1.")
+    if search.sampler == "tpe" and not search.trials:
+        problems.append("tune needs a number of `trials`.")
+    if search.sampler == "grid":
+        if not all(each.values for each in search.space.values()):
+            return ["a grid needs a list of values for each key, not a range."]
+        sizes = {(target, trial_count(space, search)) for _, target, space in spaces}
+        if len(sizes) > len(dict(sizes)):
+            problems.append(
+                "the grid has keys that only some arms take, so their budgets would differ. Use "
+                "tpe."
+            )
+        if search.trials and any(size != search.trials for _, size in sizes):
+            problems.append("a grid runs each of its points once. Remove tune.trials.")
+    name = search.metric.partition(".")[0]
+    for arm, target, space in spaces:
+        if target == PRETRAIN and (name not in arm.evals or "." not in search.metric):
+            problems.append(
+                f"tune.metric must be EVAL.METRIC, with one of: {', '.join(arm.evals)}."
+            )
+        if target == PRETRAIN and name == "heldout" and not losses_compare(space):
+            problems.append(
+                "the space changes what is predicted, so held-out losses of its trials cannot be "
+                "compared. Set tune.metric to cloze.loss or to a task's metric."
+            )
+    return problems

@@ -1,0 +1,103 @@
+"""From the text that a user typed to a value of the key's type."""
+
+import math
+import re
+from dataclasses import MISSING, fields, is_dataclass
+from decimal import Decimal
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+
+from omegaconf import BooleanNode, FloatNode, IntegerNode
+from omegaconf.errors import OmegaConfBaseException
+
+from lm_ablate.errors import InputError
+
+_NUMBER = re.compile(r"(-?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)([kmb]?)", re.IGNORECASE)
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_NODES: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+class KeyType(NamedTuple):
+    element: type
+    is_list: bool
+    is_optional: bool
+    may_be_list: bool  # For a key that takes one value, or several to choose from.
+
+
+@cache
+def key_types(schema: type) -> dict[str, KeyType]:
+    types = {}
+    hints = get_type_hints(schema)
+    for field in fields(schema):
+        if is_dataclass(hint := hints[field.name]):  # A section of its own.
+            continue
+        options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+        hint = next(option for option in options if option is not NoneType)
+        is_list = get_origin(hint) is list
+        types[field.name] = KeyType(
+            get_args(hint)[0] if is_list else hint,
+            is_list,
+            NoneType in options,
+            list[hint] in options,  # type: ignore[valid-type]
+        )
+    return types
+
+
+@cache
+def defaults(schema: type) -> dict[str, Any]:
+    return {
+        f.name: convert(
+            schema, f.name, f.default if f.default_factory is MISSING else f.default_factory()
+        )
+        for f in fields(schema)
+        if f.name in key_types(schema)
+    }
+
+
+def convert(schema: type, name: str, value: Any) -> Any:
+    """Raises an `InputError` whose message continues a sentence that starts with the key."""
+    kind = key_types(schema)[name]
+    if value is None and (kind.is_optional or kind.is_list):
+        return None if kind.is_optional else []
+    if not isinstance(value, list | tuple):
+        return _convert(schema, name, (value,) if kind.is_list else value, as_list=kind.is_list)
+    if kind.may_be_list and value:
+        distinct = sorted(set(_convert(schema, name, tuple(value), as_list=True)))
+        return distinct if len(distinct) > 1 else distinct[0]
+    if not kind.is_list:
+        raise InputError(f"takes one value, not the list {list(value)}")
+    return _convert(schema, name, tuple(value), as_list=True)
+
+
+def parse_number(text: str) -> Decimal | None:
+    """Reads `1e-4`, `6_000` and `2M` exactly."""
+    found = _NUMBER.fullmatch(text.strip())
+    return Decimal(found[1].replace("_", "")) * _MULTIPLES[found[2].lower()] if found else None
+
+
+def _convert(schema: type, name: str, value: Any, as_list: bool) -> Any:
+    element = key_types(schema)[name].element
+    items = value if as_list else (value,)
+    if None in items:
+        raise InputError(f"needs {_TYPE_NAMES[element]}, and is empty")
+    converted = [_convert_item(schema, name, str(item)) for item in items]
+    return converted if as_list else converted[0]
+
+
+@cache
+def _convert_item(schema: type, name: str, text: str) -> Any:
+    element = key_types(schema)[name].element
+    if element is str:
+        return text  # Past OmegaConf, which would read `${...}` in a path as a reference.
+    item: Any = text
+    if element is not bool and (number := parse_number(text)) is not None:
+        item = int(number) if number == int(number) else float(number)
+    try:
+        typed = _NODES[element]().validate_and_convert(item)
+    except (OmegaConfBaseException, OverflowError) as error:
+        raise InputError(f"needs {_TYPE_NAMES[element]}, not '{text}'") from error
+    if not math.isfinite(typed) or (typed < 0 and not getattr(schema, "allows_negative", False)):
+        raise InputError(f"cannot be {text}")
+    return typed

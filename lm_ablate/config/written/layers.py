@@ -1,0 +1,54 @@
+"""Settings as they were written, each with its place, and how one layer goes over another."""
+
+from typing import Any, NamedTuple
+
+COMMAND_LINE = "the command line"
+
+
+class Given(NamedTuple):
+    """A value as it was written: text, a list of texts, or None. YAML never guesses its type."""
+
+    value: Any
+    place: str  # For messages: "study.yaml, line 7" or "the command line".
+    unsets: bool = False  # Hydra's `~key`.
+
+
+Layer = dict[str, Given]  # By dotted key.
+
+
+def entry(key: str, given: Given) -> Layer:
+    """Hydra asks for a `+` before a new key, which changes nothing here."""
+    if key.startswith("~") or ".~" in key:
+        return {key.replace("~", ""): Given(None, given.place, unsets=True)}
+    return {key.lstrip("+"): given}
+
+
+def merged(lower: Layer, upper: Layer) -> Layer:
+    """`~key` takes out what the layer below sets. If that is nothing, it goes on downwards."""
+    kept, above = dict(lower), dict(upper)
+    for key in (key for key, given in upper.items() if given.unsets):
+        below = [k for k, g in kept.items() if f"{k}.".startswith(f"{key}.") and not g.unsets]
+        listed = kept.get("evals", Given([], ""))
+        names = [listed.value] if isinstance(listed.value, str) else listed.value or []
+        if is_listed := key in (f"evals.{name}" for name in names):
+            kept["evals"] = listed._replace(value=[n for n in names if f"evals.{n}" != key])
+        if below or is_listed:
+            kept = {k: given for k, given in kept.items() if k not in below}
+            del above[key]
+    return kept | above
+
+
+def is_path_key(key: str) -> bool:
+    return key in ("out", "pretrained", "targets.phrases") or key.endswith(".path")
+
+
+def folded(layer: Layer) -> Layer:
+    """The keys below a `torchmetrics` are any class's arguments, so they become one list."""
+    kept: Layer = {}
+    for key, given in layer.items():
+        if (parts := key.partition(".torchmetrics."))[1]:
+            key = f"{parts[0]}.torchmetrics"
+            line = f"{parts[2]}={'null' if given.value is None else given.value}".replace("'", "")
+            given = given._replace(value=sorted([*kept.get(key, Given([], "")).value, line]))
+        kept[key] = given
+    return kept

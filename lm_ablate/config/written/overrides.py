@@ -1,0 +1,117 @@
+"""`key=value` arguments.
+
+Hydra's grammar reads what is Hydra's: `range(1,5)`, `glob(*)`, `{a: 1}`, quotes and `${...}`. Plain
+text stays as it was typed, since the grammar cannot parse `语料/` and would turn `1e-3` into 0.001.
+"""
+
+import csv
+import re
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob
+from hydra.errors import HydraException
+
+from lm_ablate.config.written.groups import Groups, flattened
+from lm_ablate.config.written.layers import COMMAND_LINE, Given, Layer, entry, is_path_key
+from lm_ablate.errors import InputError
+
+# A comma makes no grid of these.
+_LISTS = ("evals", "eval_at", "objective.parts", "objective.shares", "corpus.phrase_marks")
+_CALL = re.compile(r"(range|choice|glob|sort|shuffle|interval|tag|int|float|str|bool)\(.*\)")
+_OTHER_SYNTAX = re.compile(r"""\{.*\}|'.*'|".*"|.*\$\{.*""")
+_MOST_CHOICES = 10_000
+
+
+def parse_overrides(arguments: Sequence[str], groups: Groups) -> tuple[Layer, Layer]:
+    """The plain settings, and the lists of choices that make a grid of arms."""
+    settings: Layer = {}
+    grid: Layer = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not (equals and key.lstrip("+")) and not key.startswith("~"):
+            raise InputError(f"'{argument}' is not of the form key=value.")
+        ((key, given),) = entry(key, Given(text, COMMAND_LINE)).items()
+        settings.pop(key, None)
+        grid.pop(key, None)
+        value, is_sweep = (None, False) if given.unsets else _read(key, given, groups)
+        for leaf, each in flattened({key: value}).items():
+            (grid if is_sweep else settings)[leaf] = given._replace(value=each)
+    return settings, grid
+
+
+def expand_calls(layer: Layer, groups: Groups) -> tuple[Layer, Layer]:
+    """The same for a study file's values that are calls, such as `range(1,5)`."""
+    settings = dict(layer)
+    grid: Layer = {}
+    for key, given in layer.items():
+        if _CALL.fullmatch(str(given.value)) and not _is_free_text(key):
+            value, is_sweep = _read(key, settings.pop(key), groups)
+            (grid if is_sweep else settings)[key] = given._replace(value=value)
+    return settings, grid
+
+
+def _read(key: str, given: Given, groups: Groups) -> tuple[Any, bool]:
+    """The value, and whether it is a list of choices."""
+    text = given.value
+    if is_path_key(key) and Path(text).exists():
+        return text, False
+    if text.startswith("[") and text.endswith("]") and not _are_marks(key, text):
+        return _split(text[1:-1]), False
+    if _is_free_text(key):
+        is_quoted = is_path_key(key) and re.fullmatch(r"""(['"]).*\1""", text)
+        items = [text[1:-1] if is_quoted else text]
+    elif key != "corpus.phrase_marks" and (_CALL.fullmatch(text) or _OTHER_SYNTAX.fullmatch(text)):
+        items = _parsed_by_hydra(key, given, groups)
+    else:
+        items = _split(text) if "," in text else [text]
+    if len(items) == 1:
+        return None if items[0] in ("null", "") else items[0], False
+    if key in _LISTS or key.endswith((".metrics", ".hidden")):
+        return items, False
+    return [None if item == "null" else item for item in items], True
+
+
+def _parsed_by_hydra(key: str, given: Given, groups: Groups) -> list[Any]:
+    try:
+        (override,) = OverridesParser.create().parse_overrides([f"key={given.value}"])
+        if isinstance(value := override.value(), Glob):
+            return sorted(value.filter(list(groups.options("eval" if key == "evals" else key))))
+        items = override.sweep_iterator() if override.is_sweep_override() else [value]
+        return [_as_text(item) for item in islice(items, _MOST_CHOICES)]
+    except HydraException as error:
+        if not _CALL.fullmatch(given.value):
+            return [given.value]
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"{given.place}: {key} cannot be {given.value}: {cause}") from error
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: None if each is None else _as_text(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_as_text(each) for each in value]
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return getattr(value, "text", str(value))  # A quoted one has `text`.
+
+
+def _are_marks(key: str, text: str) -> bool:
+    """`[[,]]` is two marks, and not a list of `[` and `]`."""
+    return key == "corpus.phrase_marks" and not {"'", '"'} & set(text)
+
+
+def _is_free_text(key: str) -> bool:
+    return (
+        is_path_key(key) or key == "name" or key.startswith("launcher.") or key.endswith(".title")
+    )
+
+
+def _split(text: str) -> list[str]:
+    """An item that holds a comma goes in quotes."""
+    quote = "'" if "'" in text and '"' not in text else '"'
+    items = next(csv.reader([text], quotechar=quote, skipinitialspace=True), [])
+    return [item.strip() for item in items]

@@ -1,0 +1,185 @@
+"""Texts, or pairs of texts, with a label each."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from lm_ablate.errors import InputError
+from lm_ablate.evals.data.examples import Example, Reading
+from lm_ablate.evals.data.groups import sentences_of_phrases, text_id
+from lm_ablate.evals.data.readers.rows import Field, Row, Source, given_group, whole_number
+from lm_ablate.evals.options import ClassificationData, TableData
+
+MAX_LABELS = 10_000
+_LABEL_COLUMNS = ("gold_label", "label", "labels", "class", "target", "sentiment", "category")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_ID_COLUMNS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}
+_PAIR_COLUMNS = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("question", "sentence"),
+)
+
+Labelled = tuple[Example, str, str]  # With its label as written, and its place.
+
+
+def read_classification(sources: dict[str, list[Source]], data: ClassificationData) -> Reading:
+    key = sources["test"][0].key
+    notes: list[str] = []
+    rows = {
+        split: [row for source in files for row in _read(source, data, notes)]
+        for split, files in sources.items()
+    }
+    skipped = {label_name(label) for label in data.skip_labels}
+    if count := sum(label in skipped for each in rows.values() for _, label, _ in each):
+        notes.append(f"{count:,} row(s) labelled {' or '.join(data.skip_labels)} are left out.")
+        rows = {split: [r for r in each if r[1] not in skipped] for split, each in rows.items()}
+    splits = {split: [example for example, _, _ in each] for split, each in rows.items()}
+    if not all(splits.values()):
+        return Reading(splits)  # The caller names the empty one.
+
+    first = "train" if "train" in rows else "test"
+    labels = _number_labels(rows, first, data, key)
+    if not data.labels:
+        notes += _check_found_labels(rows[first], key)
+    notes += check_texts({s: [(e, place) for e, _, place in r] for s, r in rows.items()}, key)
+    if data.phrases and not data.group_column:
+        sentences = sentences_of_phrases(example.texts[0] for example in splits[first])
+        for example in splits[first]:
+            example.group = example.article = text_id(sentences[example.texts[0]])
+    return Reading(splits, notes, {"labels": labels})
+
+
+def label_name(written: str) -> str:
+    """The same for `Positive`, `positive` and `positive.`, and for `1` and `1.0`."""
+    name = unicodedata.normalize("NFKC", written).strip().casefold()
+    number = whole_number(name)
+    return (name.removesuffix(".") or name) if number is None else str(number)
+
+
+def _read(source: Source, data: ClassificationData, notes: list[str]) -> Iterator[Labelled]:
+    column = Field("label_column", data.label_column, _LABEL_COLUMNS)
+    for example, row, name in labelled_texts(source.rows(column), source, column, data, notes):
+        if not (label := label_name(row.text(name))):
+            raise row.error("the label is empty.")
+        yield example, label, row.place
+
+
+def labelled_texts(
+    rows: Iterable[Row], source: Source, column: Field, data: TableData, notes: list[str]
+) -> Iterator[tuple[Example, Row, str]]:
+    """Each row's texts as an example, with the row and the name of its label's column."""
+    subset = source.subset
+    shapes: set[tuple[str, ...]] = set()  # Each JSON object has columns of its own.
+    text_columns: list[str] = []
+    for row in rows:
+        if (shape := tuple(row.cells)) not in shapes:
+            if not shapes:
+                label_column = column.within(row, source.key)
+            _require_one_label(row, column, source.key)
+            found = _text_columns(row, label_column, data, source.key, notes)
+            if shapes and found != text_columns:
+                raise row.error(
+                    f"its text is in {' and '.join(found)}, but the first row's is in "
+                    f"{' and '.join(text_columns)}."
+                )
+            shapes.add(shape)
+            text_columns = found
+        texts = [row.text(each) for each in text_columns]
+        group = given_group(row, data.group_column, source.key) or text_id(texts[0])
+        yield Example("", texts, group, group, subset), row, label_column
+
+
+def _require_one_label(row: Row, column: Field, key: str) -> None:
+    rivals = [name for name in column.names if name in row.cells]
+    if len(rivals) > 1 and rivals[0] not in ("goldlabel", "label"):
+        raise row.error(f"the label may be {' or '.join(rivals)}. Set {key}.label_column.")
+
+
+def _text_columns(
+    row: Row, label_column: str, data: TableData, key: str, notes: list[str]
+) -> list[str]:
+    if data.text_columns:
+        named = [Field("text_columns", name, ()).within(row, key) for name in data.text_columns]
+        if label_column in named:
+            raise row.error(f"{key}.text_columns names the label's column, '{label_column}'.")
+        return named
+    taken = _ID_COLUMNS | {label_column, *Field("", data.group_column, ()).names}
+    others = [name for name in row.cells if name not in taken]
+    pairs = [list(pair) for pair in _PAIR_COLUMNS if set(pair) <= set(others)]
+    if len(pairs) == 1:
+        return pairs[0]
+    if len(others) == 1:
+        return others
+    if not pairs and len(plain := [name for name in others if name in ("text", "sentence")]) == 1:
+        unread = ", ".join(sorted(set(others) - set(plain)))
+        notes.append(f"The text is the column '{plain[0]}'. Not read: {unread}.")
+        return plain
+    raise row.error(
+        f"it is unclear which columns hold the text. Set {key}.text_columns to one or two of: "
+        f"{', '.join(row.cells)}."
+    )
+
+
+def _number_labels(
+    rows: dict[str, list[Labelled]], first: str, data: ClassificationData, key: str
+) -> list[str]:
+    """Give each example its label's number. Only the `first` split may bring a new label."""
+    written = Counter(label for _, label, _ in rows[first])
+    names = [label_name(label) for label in data.labels] or sorted(
+        written, key=lambda label: (whole_number(label) or 0, label)
+    )
+    numbers = {name: number for number, name in enumerate(names)}
+    if data.labels and all(whole_number(name) is None for name in names):
+        numbers |= {str(number): number for number in range(len(names))}
+    trained = {numbers[label] for label in written if label in numbers}
+    for each in rows.values():
+        for example, label, place in each:
+            example.label = numbers.get(label, -1)
+            if example.label < 0 and data.labels:
+                raise InputError(
+                    f"{place}: the label '{label}' is not in {key}.labels ({', '.join(names)})."
+                )
+            if example.label not in trained:
+                hint = f" If this split is unlabelled, set {key}.test_split." * (label == "-1")
+                raise InputError(f"{place}: the label '{label}' never occurs in training.{hint}")
+    if len(names) > MAX_LABELS or len(trained) < 2:
+        raise InputError(
+            f"{rows[first][0][2]} onwards: there are {len(trained):,} distinct label(s), and a "
+            f"task needs from 2 to {MAX_LABELS:,}. Check {key}.label_column."
+        )
+    return names
+
+
+def _check_found_labels(rows: list[Labelled], key: str) -> list[str]:
+    """Nobody named these labels, so a typo or a missing value would become a class."""
+    counts = Counter(label for _, label, _ in rows)
+    words = {label for label in counts if not _NUMBER.fullmatch(label)}
+    if 0 < 2 * sum(counts[word] for word in words) < len(rows):
+        _, label, place = next(row for row in rows if row[1] in words)
+        raise InputError(
+            f"{place}: the label is '{label}', and most others are numbers. Mend it, or name it "
+            f"in {key}.skip_labels, or list every label in {key}.labels."
+        )
+    if not (lone := [f"'{label}'" for label, count in counts.items() if count == 1]):
+        return []
+    return [f"{len(lone):,} label(s) have only one example, such as {', '.join(lone[:3])}."]
+
+
+def check_texts(rows: dict[str, list[tuple[Example, str]]], key: str) -> list[str]:
+    """Each example comes with its place."""
+    count, size = 0, len(next(iter(rows.values()))[0][0].texts)
+    for each in rows.values():
+        if odd := next((place for example, place in each if len(example.texts) != size), None):
+            raise InputError(f"{odd}: one file has pairs, another not. Set {key}.text_columns.")
+        empty = sum(not all(example.texts) for example, _ in each)
+        if empty == len(each):
+            raise InputError(
+                f"{each[0][1]} onwards: every row has an empty text. Check {key}.text_columns."
+            )
+        count += empty
+    return [f"{count:,} example(s) have an empty text."] if count else []

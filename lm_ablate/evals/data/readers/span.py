@@ -1,0 +1,159 @@
+"""Questions whose answer is a part of a passage, in SQuAD's layout or one to a row."""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from lm_ablate.evals.data.examples import Example, Reading
+from lm_ablate.evals.data.groups import text_id
+from lm_ablate.evals.data.readers.rows import Field, Row, Source, given_group, whole_number
+from lm_ablate.evals.options import SpanData
+from lm_ablate.text.reading.sentences import HAN
+
+_LEAST_CHINESE_SHARE = 0.2
+_HAN_CHARACTER = re.compile(f"[{HAN}]")
+_PRINTED_ANSWERS = re.compile(r"""\[\]$|\[['"{]|\{['"]""")
+_PRINTED_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s+dtype=[^)]*)?\)(?=, ['\"]|\}$)", re.DOTALL)
+_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+Answer = tuple[str, int | None]  # Its text, and where the file says that it starts.
+
+
+def read_span(sources: dict[str, list[Source]], data: SpanData) -> Reading:
+    reading = Reading({})
+    for split, files in sources.items():
+        faults: Counter[str] = Counter()
+        reading.splits[split] = [each for source in files for each in _read(source, data, faults)]
+        where = "the training file" if split == "train" else "the reported file"
+        if moved := faults["moved"]:
+            reading.notes.append(f"In {where}, {moved:,} wrong answer offset(s) were repaired.")
+        if absent := faults["absent"]:
+            reading.notes.append(
+                f"In {where}, {absent:,} answer(s) do not occur in their passage, which leaves "
+                f"{faults['lost']:,} question(s) that can be scored but not trained on."
+            )
+    known = reading.splits.get("train", reading.splits["test"])
+    may_abstain = any(not example.answers for example in known)
+    if not may_abstain and any(not example.answers for example in reading.splits["test"]):
+        reading.notes.append("No training question is unanswerable, so the model never abstains.")
+    scoring = _scoring(known) if data.scoring == "auto" else data.scoring
+    if scoring == "characters":
+        reading.notes.append("EM and F1 count Chinese characters.")
+    reading.facts = {"scoring": scoring, "may_abstain": may_abstain}
+    return reading
+
+
+def _read(source: Source, data: SpanData, faults: Counter[str]) -> Iterator[Example]:
+    key = source.key
+    passages = Field("passage_column", data.passage_column, ("context", "passage", "paragraph"))
+    questions = Field("question_column", data.question_column, ("question", "query"))
+    answers = Field("answer_column", data.answer_column, ("answers", "answer", "answer_text"))
+    for row in chain.from_iterable(map(_questions, source.rows(questions))):
+        passage = row.raw_text(passages.within(row, key))  # Untouched, for the offsets' sake.
+        question = row.text(questions.within(row, key))
+        if not passage.strip():
+            raise row.error("the passage is empty.")
+        given = _answers(row, answers, key)
+        if not question and not given:  # Else a row of totals would be an unanswerable question.
+            raise row.error("there is neither a question nor an answer.")
+        group = text_id(passage)
+        article = given_group(row, data.group_column, key) or row.optional_text("title") or group
+        example = Example(row.optional_text("id"), [passage, question], group, article)
+        example.answers = [text for text, _ in given]
+        example.span = _locate(passage, given, faults)
+        yield example
+
+
+def _questions(row: Row) -> Iterator[Row]:
+    """A row for each question of an article or a paragraph in SQuAD's layout."""
+    for inner, what in (("paragraphs", "paragraph"), ("qas", "question")):
+        if inner in row.cells:
+            # An id belongs to its own level.
+            shared = {name: cell for name, cell in row.cells.items() if name not in (inner, "id")}
+            for number, item in enumerate(row.items(inner), 1):
+                part = Row.of(f"{row.place}, {what} {number}", item)
+                yield from _questions(Row(part.place, shared | part.cells))
+            return
+    yield row
+
+
+def _answers(row: Row, column: Field, key: str) -> list[Answer]:
+    flag = row.optional_text("isimpossible").casefold()
+    if flag and flag not in _TRUTH:
+        raise row.error(f"is_impossible is '{flag}'; it must be true or false.")
+    is_impossible = _TRUTH.get(flag)
+    if is_impossible and not row.first_of(*column.names):
+        return []
+    name = column.within(row, key)
+    value = row.value(name) if row.has(name) else []
+    if name == "answers" and isinstance(value, str) and _PRINTED_ANSWERS.match(value):
+        value = _parse_printed(row, value)
+    answers = []
+    for text, start in _pairs(row, value):
+        text = row.as_text(text, name)
+        offset = None if start is None else whole_number(str(start))
+        if text.strip():
+            indent = len(text) - len(text.lstrip())
+            answers.append((text.strip(), None if offset is None else offset + indent))
+    if is_impossible is not None and is_impossible == bool(answers):
+        raise row.error(f"is_impossible is {flag}, but there are {len(answers)} answer(s).")
+    return answers
+
+
+def _pairs(row: Row, value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _pairs(row, item)
+    elif isinstance(value, dict):
+        answer = Row.of(row.place, value)
+        texts, starts = answer.value("text"), answer.cells.get("answerstart")
+        if not isinstance(texts, list):
+            yield texts, starts
+        elif starts is None or (isinstance(starts, list) and len(starts) == len(texts)):
+            yield from zip(texts, starts or [None] * len(texts), strict=True)
+        else:
+            raise row.error("the answers' 'text' and 'answer_start' differ in length.")
+    else:
+        yield value, row.cells.get("answerstart")
+
+
+def _parse_printed(row: Row, cell: str) -> Any:
+    """A list or a mapping in a table's cell, as JSON or as pandas prints it."""
+    try:
+        return ast.literal_eval(_PRINTED_ARRAY.sub(r"\1", cell))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise row.error("the cell 'answers' is not a well-formed list or mapping.") from error
+
+
+def _locate(passage: str, answers: list[Answer], faults: Counter[str]) -> list[int]:
+    """The first answer that stands where the file says, or else the first that can be found."""
+    exact, found = [], []
+    for text, start in answers:
+        if start is not None and start >= 0 and passage.startswith(text, start):
+            exact.append([start, start + len(text)])
+        elif span := _search(passage, text, max(start or 0, 0)):
+            found.append(span)
+            faults["moved"] += start is not None
+        else:
+            faults["absent"] += 1
+    faults["lost"] += bool(answers) and not exact and not found
+    return next(iter(exact + found), [])
+
+
+def _search(passage: str, text: str, near: int) -> list[int]:
+    """The nearest occurrence, as whole words if there is one. White space may differ."""
+    pattern = r"\s+".join(map(re.escape, text.split()))
+    outside_words = rf"(?<![^\W{HAN}]){pattern}(?![^\W{HAN}])"
+    for each in (outside_words, pattern):
+        if matches := list(re.finditer(each, passage)):
+            return list(min(matches, key=lambda match: abs(match.start() - near)).span())
+    return []
+
+
+def _scoring(examples: list[Example]) -> str:
+    text = "".join({example.texts[0]: None for example in examples})
+    is_chinese = _HAN_CHARACTER.subn("", text)[1] > _LEAST_CHINESE_SHARE * len(text)
+    return "characters" if is_chinese else "words"

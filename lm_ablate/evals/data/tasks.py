@@ -1,0 +1,128 @@
+"""From a task's files to its three splits, and what the table must say about them."""
+
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lm_ablate.errors import InputError
+from lm_ablate.evals.data import groups
+from lm_ablate.evals.data.examples import Reading, Splits, write_task
+from lm_ablate.evals.data.readers.rows import Source
+from lm_ablate.evals.data.standing import Standing, judge
+from lm_ablate.evals.data.task_files import is_archive, reported_splits, split_files, task_path
+from lm_ablate.evals.kinds import KINDS, EvalKind
+from lm_ablate.evals.options import CustomData, LabelledData, Recipe, TaskData
+
+if TYPE_CHECKING:
+    from lm_ablate.objectives.base import Objective
+
+
+def prepare_task(
+    name: str, kind: str, data: TaskData, folder: Path, own: EvalKind | None = None
+) -> None:
+    """Read and check every example, and store `train`, `validation` and the reported `test`."""
+    reading = read_task(name, kind, data, own)
+    splits, standing = divide_task(name, reading, data)
+    facts = {"kind": kind, "subsets": data.subsets, "main_subset": data.main_subset}
+    write_task(folder, name, splits, facts | asdict(standing) | reading.facts)
+
+
+def divide_task(name: str, reading: Reading, data: TaskData) -> tuple[Splits, Standing]:
+    whole = _divide(name, reading.splits, data)
+    most = {"train": data.train_examples} if isinstance(data, LabelledData) else {}
+    splits = {
+        split: groups.cap(each, most.get(split, data.test_examples), evenly=data.is_capped_evenly)
+        for split, each in whole.items()
+    }
+    standing = judge(data, reading.splits, whole, splits)
+    standing.notes = list(dict.fromkeys(standing.notes + reading.notes))
+    return splits, standing
+
+
+def read_task(name: str, kind: str, data: TaskData, own: EvalKind | None = None) -> Reading:
+    """The examples as the files divide them. `own` is the record of a user's kind."""
+    read = (own or KINDS[kind]).read
+    assert read is not None
+    if isinstance(data, CustomData):  # Its class finds its own files.
+        return read({}, data)
+    with _unpacked(task_path(name, data)) as path:
+        root = path if path.is_dir() else path.parent
+        sources = {
+            split: [Source(f, f.relative_to(root).as_posix(), f"evals.{name}", data) for f in files]
+            for split, files in split_files(name, data, path).items()
+        }
+        found = read(sources, data)
+        reading = found if isinstance(found, Reading) else Reading(found)
+        for split, examples in reading.splits.items():
+            if not examples:
+                raise InputError(f"{sources[split][0].path} holds no examples.")
+            for number, example in enumerate(examples):
+                example.id = example.id or f"{split}-{number}"
+                example.subset = example.subset or data.main_subset or ""
+    if isinstance(data, LabelledData) and not data.test_split and not data.test_share:
+        reported = reported_splits(list(Path(sources["test"][0].name).parts), data)[0]
+        shown = reported if data.has_any_file_names else reported.partition(".")[0]
+        reading.notes.append(f"The reported split is '{shown}'.")
+    return reading
+
+
+def check_fit(model: "Objective", options: Recipe) -> None:
+    """Refuse, before any training, what fine-tuning could not do with this model."""
+    longest = model.backbone.longest_input()
+    if longest is not None and options.length > longest:
+        raise InputError(
+            f"length is {options.length}, but the backbone has learned only {longest} positions. "
+            "Lower finetune.length, or pre-train with a larger data.length."
+        )
+    if options.bidirectional and model.reads_both_sides:
+        raise InputError(
+            f"bidirectional lifts a causal mask, and {type(model).__name__} has none. "
+            "Set it only in the autoregressive arms."
+        )
+    if options.bidirectional and model.backbone.is_sequential:
+        raise InputError(
+            "bidirectional lifts a causal mask, but this backbone can only read in turn."
+        )
+    if options.prune_heads:
+        from lm_ablate.evals.finetune.head_pruning import attention_layers
+
+        if not attention_layers(model.backbone):
+            raise InputError(f"{type(model.backbone).__name__} has no attention heads to prune.")
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[Path]:
+    if not is_archive(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            if zipfile.is_zipfile(path):
+                shutil.unpack_archive(path, folder, "zip")
+            else:
+                shutil.unpack_archive(path, folder, "tar", filter="data")
+        except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} cannot be unpacked: {error}") from error
+        try:
+            yield Path(folder)
+        except InputError as error:
+            raise InputError(str(error).replace(folder, str(path))) from error
+
+
+def _divide(name: str, read: Splits, data: TaskData) -> Splits:
+    if not isinstance(data, LabelledData):
+        test, validation = groups.cut(read["test"], data.validation_share, "validation")
+        return {"train": [], "validation": validation, "test": test}
+    train, test = read.get("train", []), read["test"]
+    if data.test_share:
+        train, test = groups.cut(test, data.test_share, "test")
+        if not test:
+            raise InputError(f"evals.{name}.test_share: all examples are of one article or group.")
+    train, validation = groups.cut(train, data.validation_share, "validation")
+    return {"train": train, "validation": validation, "test": test}

@@ -1,0 +1,89 @@
+"""Choosing among options, each of which is read with the passage and apart from the others."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lm_ablate.backbones.base import States
+from lm_ablate.evals.accuracy import choice_outcome
+from lm_ablate.evals.batches import Numbers
+from lm_ablate.evals.data.examples import Example
+from lm_ablate.evals.data.readers.choice import LETTERS
+from lm_ablate.evals.finetune.heads import ClassificationHead
+from lm_ablate.evals.finetune.task import FineTunedTask, Predict
+from lm_ablate.evals.inputs import Batch, Tokens, framed_length
+from lm_ablate.evals.options import ChoiceOptions
+from lm_ablate.evals.outcome import Outcome
+from lm_ablate.text.layout import SPECIALS_PER_PAIR
+
+_BLANK = re.compile("_+")
+
+
+class Question(NamedTuple):
+    rows: list[list[Tokens]]  # For each option: the passage, and the question with that option.
+    label: int
+    is_cut: bool  # Whether the passage's end did not fit.
+
+
+class MultipleChoice(FineTunedTask[ChoiceOptions, ClassificationHead, Question]):
+    def new_head(self) -> ClassificationHead:
+        return ClassificationHead(self.width, 1)
+
+    def adopted_head(self, imported: nn.Module) -> ClassificationHead | None:
+        if isinstance(imported, ClassificationHead) and imported.classifier.out_features == 1:
+            return imported
+        return None
+
+    def items(self, examples: Sequence[Example]) -> list[Question]:
+        filled = [[with_option(e.texts[1], option) for option in e.texts[2:]] for e in examples]
+        passages = self.framing.encode(example.texts[0] for example in examples)
+        endings = self.framing.encode(text for texts in filled for text in texts)
+        room = self.options.length - SPECIALS_PER_PAIR
+        questions = []
+        for example, texts in zip(examples, filled, strict=True):
+            passage = passages[example.texts[0]]
+            kept = [endings[text][-self.options.question_tokens :] for text in texts]
+            rows = [[passage[: room - len(ending)], ending] for ending in kept]
+            is_cut = len(passage) + max(map(len, kept)) > room
+            questions.append(Question(rows, example.label, is_cut))
+        return questions
+
+    def lengths(self, items: Sequence[Question]) -> Numbers:
+        return np.array([max(map(framed_length, item.rows)) for item in items])
+
+    def batch(self, items: Sequence[Question]) -> Batch:
+        problem = self.framing.problem([row for item in items for row in item.rows], only_cls=True)
+        counts = torch.tensor([len(item.rows) for item in items])
+        offered = torch.arange(self.folder.record["most_options"]) < counts[:, None]
+        labels = torch.tensor([item.label for item in items])
+        return Batch(problem, {"labels": labels, "offered": offered})
+
+    def losses(self, head: ClassificationHead, states: States, batch: Batch) -> Tensor:
+        logits = self.predictions(head, states, batch)
+        return F.cross_entropy(logits, batch.targets["labels"], reduction="none")
+
+    def predictions(self, head: ClassificationHead, states: States, batch: Batch) -> Tensor:
+        scores, offered = head(states.pooled).float(), batch.targets["offered"]
+        return scores.new_full(offered.shape, -torch.inf).masked_scatter(offered, scores)
+
+    def outcome(self, split: str, head: ClassificationHead, predict: Predict[Question]) -> Outcome:
+        examples = self.folder.scored_examples(split)
+        questions = self.items(examples)
+        outcome = choice_outcome(self, split, examples, predict(questions), LETTERS)
+        if cut := sum(question.is_cut for question in questions):
+            outcome.notes.append(
+                f"For {cut:,} of {len(questions):,} questions, the passage is cut short to fit "
+                f"length {self.options.length}."
+            )
+        return outcome
+
+
+def with_option(question: str, option: str) -> str:
+    """The option fills the question's blanks, or follows it if there are none."""
+    filled, blanks = _BLANK.subn(lambda _: option, question)
+    return " ".join((filled if blanks else f"{question} {option}").split())

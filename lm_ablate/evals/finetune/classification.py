@@ -1,0 +1,59 @@
+"""Classifying a text or a pair from the state at CLS."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lm_ablate.backbones.base import States
+from lm_ablate.evals.accuracy import choice_outcome
+from lm_ablate.evals.data.examples import Example
+from lm_ablate.evals.data.readers.classification import label_name
+from lm_ablate.evals.finetune.heads import ClassificationHead
+from lm_ablate.evals.finetune.task import Labelled, PooledTask, Predict
+from lm_ablate.evals.inputs import Batch
+from lm_ablate.evals.options import ClassificationOptions
+from lm_ablate.evals.outcome import Outcome
+
+_NO_NAME = re.compile(r"(label_)?\d+")
+
+
+class Classification(PooledTask[ClassificationOptions, ClassificationHead]):
+    @property
+    def labels(self) -> list[str]:
+        return self.folder.record["labels"]
+
+    def new_head(self) -> ClassificationHead:
+        return ClassificationHead(self.width, len(self.labels), label_names=self.labels)
+
+    def adopted_head(self, imported: nn.Module) -> ClassificationHead | None:
+        if not isinstance(imported, ClassificationHead):
+            return None
+        if imported.classifier.out_features != len(self.labels):
+            return None
+        names = [label_name(name) for name in imported.label_names or []]
+        if sorted(names) == sorted(self.labels):
+            order = [names.index(label) for label in self.labels]
+            for parameter in imported.classifier.parameters():
+                parameter.data = parameter.data[order]
+        elif any(all(map(_NO_NAME.fullmatch, each)) for each in (names, self.labels)):
+            self.notes.append(
+                f"The imported head's labels are taken to be, in order: {', '.join(self.labels)}."
+            )
+        else:
+            return None
+        imported.label_names = imported.settings["label_names"] = self.labels
+        return imported
+
+    def labels_of(self, examples: Sequence[Example]) -> Tensor:
+        return torch.tensor([example.label for example in examples])
+
+    def losses(self, head: ClassificationHead, states: States, batch: Batch) -> Tensor:
+        logits = self.predictions(head, states, batch)
+        return F.cross_entropy(logits, batch.targets["labels"], reduction="none")
+
+    def outcome(self, split: str, head: ClassificationHead, predict: Predict[Labelled]) -> Outcome:
+        examples = self.folder.scored_examples(split)
+        return choice_outcome(self, split, examples, predict(self.items(examples)), self.labels)

@@ -1,0 +1,140 @@
+"""A fine-tuned task of the user's: their reader, head, loss and scores in our loop."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lm_ablate.backbones.base import States
+from lm_ablate.errors import InputError
+from lm_ablate.evals.data.examples import Example, Reading, Splits
+from lm_ablate.evals.data.groups import text_id
+from lm_ablate.evals.finetune.task import Labelled, PooledTask, Predict
+from lm_ablate.evals.inputs import Batch
+from lm_ablate.evals.kinds import CUSTOM, KINDS, EvalKind, named_metric
+from lm_ablate.evals.metric import Metric
+from lm_ablate.evals.options import CustomOptions
+from lm_ablate.evals.outcome import Outcome
+
+
+class Task:
+    """Subclass it, and name it as `evals.NAME.kind: FILE.py:Class`.
+
+    Each example is a dict: `texts` (one or two), `label` (a number, or a list of a fixed size),
+    and if some are not independent, a `group` that they share.
+    """
+
+    # Those that the table shows. Of bare names, those with "loss" are better when lower.
+    metrics: Mapping[str, Metric] | Sequence[str] = ()
+
+    def examples(self, path: Path, split: str) -> Iterable[dict[str, Any]]:
+        """Those of "train" or "test", from `evals.NAME.path`."""
+        raise NotImplementedError
+
+    def head(self, width: int) -> nn.Module:
+        """From the (batch, width) states at CLS to outputs."""
+        raise NotImplementedError
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """(batch,)"""
+        raise NotImplementedError
+
+    def scores(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Each metric's value for each example. The table shows the means."""
+        raise NotImplementedError
+
+
+def kind_of_task(task: type[Task]) -> EvalKind:
+    def tuned(*arguments: Any) -> CustomTask:
+        made = CustomTask(*arguments)
+        made.own = task()
+        return made
+
+    listed = task.metrics
+    metrics = (
+        listed if isinstance(listed, Mapping) else {name: named_metric(name) for name in listed}
+    )
+    return replace(
+        KINDS[CUSTOM],
+        metrics=metrics,
+        task=tuned,
+        read=lambda _, data: read_custom(task(), Path(data.path)),
+    )
+
+
+def read_custom(task: Task, path: Path) -> Reading:
+    splits: Splits = {}
+    name, shapes = type(task).__name__, set()
+    for split in ("train", "test"):
+        splits[split] = examples = []
+        for number, row in enumerate(task.examples(path, split), 1):
+            try:
+                texts, label = row["texts"], torch.tensor(row["label"])
+                is_text = not isinstance(texts, str) and all(isinstance(t, str) for t in texts)
+                shapes.add(label.shape)
+                if (
+                    not (is_text and 1 <= len(texts) <= 2 and label.isfinite().all())
+                    or len(shapes) > 1
+                ):
+                    raise ValueError(row)
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"{name}.examples: number {number} of {split} needs `texts`, a list of one or "
+                    f"two, and a finite `label` of the same shape as the others: {error}"
+                ) from error
+            group, answers = str(row.get("group", text_id(texts[0]))), [json.dumps(row["label"])]
+            examples.append(
+                Example(f"{split}-{number}", list(texts), group, group, answers=answers)
+            )
+        if not examples:
+            raise InputError(f"{name}.examples gives nothing for {split} from {path}.")
+    return Reading(splits)
+
+
+class CustomTask(PooledTask[CustomOptions, nn.Module]):
+    own: Task
+
+    def new_head(self) -> nn.Module:
+        return self.own.head(self.width)
+
+    def adopted_head(self, imported: nn.Module) -> None:
+        return None
+
+    def labels_of(self, examples: Sequence[Example]) -> Tensor:
+        return torch.tensor([json.loads(example.answers[0]) for example in examples])
+
+    def losses(self, head: nn.Module, states: States, batch: Batch) -> Tensor:
+        labels = batch.targets["labels"]
+        losses = self.own.losses(self.predictions(head, states, batch), labels)
+        return self._one_each(losses, len(labels), "losses")
+
+    def outcome(self, split: str, head: nn.Module, predict: Predict[Labelled]) -> Outcome:
+        examples = self.folder.scored_examples(split)
+        items = self.items(examples)
+        outputs = predict(items)
+        scores = self.own.scores(outputs, torch.stack([item.label for item in items]))
+        values = {k: self._one_each(v, len(items), "scores").double() for k, v in scores.items()}
+        if not all(each.isfinite().all() for each in values.values()):
+            raise FloatingPointError(f"{type(self.own).__name__}.scores gives NaN or infinity.")
+        if absent := set(self.own.metrics) - values.keys():
+            raise InputError(f"{type(self.own).__name__}.scores gives no '{min(absent)}'.")
+        return Outcome(
+            ids=[example.id for example in examples],
+            groups=[example.group for example in examples],
+            predictions=[json.dumps(output) for output in outputs.tolist()],
+            values={name: each.numpy() for name, each in values.items()},
+            examples_id=self.folder.examples_id(split),
+        )
+
+    def _one_each(self, values: Tensor, count: int, method: str) -> Tensor:
+        """Broadcasting (batch, 1) against (batch,) would train on nonsense in silence."""
+        if values.shape != (count,):
+            raise InputError(
+                f"{type(self.own).__name__}.{method} must give one number for each of the {count} "
+                f"examples, and not the shape {tuple(values.shape)}."
+            )
+        return values

@@ -1,0 +1,175 @@
+"""Answering a question with a span of its passage, or abstaining."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lm_ablate.backbones.base import States
+from lm_ablate.evals.batches import Numbers
+from lm_ablate.evals.data.examples import Example
+from lm_ablate.evals.finetune.abstention import Attempts
+from lm_ablate.evals.finetune.heads import BertSpanHead, SpanHead, SpanInput, XLNetSpanHead
+from lm_ablate.evals.finetune.task import FineTunedTask, Predict
+from lm_ablate.evals.finetune.windows import Passage, SpanWindow, slide
+from lm_ablate.evals.inputs import Batch, framed_length
+from lm_ablate.evals.options import SpanOptions
+from lm_ablate.evals.outcome import Outcome
+from lm_ablate.storage import digest
+from lm_ablate.text.layout import SPECIALS_PER_PAIR
+
+_HEADS: dict[str, type[BertSpanHead | XLNetSpanHead]] = {
+    "bert": BertSpanHead,
+    "xlnet": XLNetSpanHead,
+}
+_FIXED_THRESHOLD = 0.0
+
+
+class SpanExtraction(FineTunedTask[SpanOptions, SpanHead, SpanWindow]):
+    @property
+    def question_first(self) -> bool:
+        """Under a causal mask, the passage must be where its tokens can see the question."""
+        if self.framing.is_causal:
+            return self.model.layout.direction != "backward"
+        return _HEADS[self.options.head].question_first
+
+    def new_head(self) -> SpanHead:
+        return _HEADS[self.options.head](self.width)
+
+    def adopted_head(self, imported: nn.Module) -> SpanHead | None:
+        return imported if isinstance(imported, _HEADS[self.options.head]) else None
+
+    def items(self, examples: Sequence[Example]) -> list[SpanWindow]:
+        options = self.options
+        texts = dict.fromkeys(example.texts[0] for example in examples)
+        passages = {text: Passage.of(text, self.model.tokenizer) for text in texts}
+        questions = self.framing.encode(example.texts[1] for example in examples)
+        windows = []
+        for number, example in enumerate(examples):
+            passage = passages[example.texts[0]]
+            question = questions[example.texts[1]][: options.question_tokens]
+            size = options.length - SPECIALS_PER_PAIR - len(question)
+            answer = passage.tokens_at(example.span)
+            windows += slide(number, question, passage, answer, size, options.window_step)
+        return windows
+
+    def training_items(self) -> list[SpanWindow]:
+        # An answer that is not in its passage would teach the model to abstain.
+        examples = self.folder.examples("train")
+        return self.items([each for each in examples if each.span or not each.answers])
+
+    def lengths(self, items: Sequence[SpanWindow]) -> Numbers:
+        return np.array([framed_length([item.question, item.tokens]) for item in items])
+
+    def batch(self, items: Sequence[SpanWindow]) -> Batch:
+        which = int(self.question_first)
+        rows = [[w.question, w.tokens] if which else [w.tokens, w.question] for w in items]
+        problem = self.framing.problem(rows, only_cls=False)
+        assert problem.pooled is not None
+        firsts = np.array([self.framing.start_of(texts, which) for texts in rows])
+        passage, may_start = np.zeros((2, *problem.tokens.shape), bool)
+        answers = problem.pooled.numpy()[:, None].repeat(2, 1)
+        for row, (item, first) in enumerate(zip(items, firsts, strict=True)):
+            inside = slice(first, first + len(item.may_start))
+            passage[row, inside], may_start[row, inside] = True, item.may_start
+            if item.answer:
+                answers[row] = first + np.array(item.answer)
+        targets = {"firsts": firsts, "passage": passage, "may_start": may_start, "answers": answers}
+        return Batch(problem, {name: torch.from_numpy(array) for name, array in targets.items()})
+
+    def losses(self, head: SpanHead, states: States, batch: Batch) -> Tensor:
+        return head.losses(_head_input(states, batch), *batch.targets["answers"].unbind(1))
+
+    def predictions(self, head: SpanHead, states: States, batch: Batch) -> Tensor:
+        """(windows, 5): the best span's first and last token in the window, its score, the null,
+        and the right span's loss."""
+        longest = self.options.answer_length or head.longest_answer
+        given, firsts = _head_input(states, batch), batch.targets["firsts"]
+        best = head.search(given, batch.targets["may_start"], longest)
+        losses = head.span_losses(given, *batch.targets["answers"].unbind(1))
+        found = [best.starts - firsts, best.ends - firsts, best.scores, best.nulls, losses]
+        return torch.stack(found, 1)
+
+    def outcome(self, split: str, head: SpanHead, predict: Predict[SpanWindow]) -> Outcome:
+        examples = self.folder.scored_examples(split)
+        attempts, losses = self._attempts(examples, head, predict)
+        threshold, notes = np.inf, []
+        if self.folder.record["may_abstain"]:
+            held_out = self.folder.examples("validation")
+            if len({bool(example.answers) for example in held_out}) < 2:
+                threshold = _FIXED_THRESHOLD
+                notes.append(
+                    "The no-answer threshold is fixed at 0, since no held-out training articles "
+                    "have both answerable and unanswerable questions."
+                )
+            else:
+                tried = self._attempts(held_out, head, predict)[0] if split == "test" else attempts
+                threshold = tried.best_threshold("f1")
+        if self.question_first != head.question_first:
+            side = "before" if self.question_first else "after"
+            notes.append(f"The question stands {side} the passage, which can then see it.")
+        values, examples_id = (
+            self._values(examples, attempts, threshold),
+            self.folder.examples_id(split),
+        )
+        return Outcome(
+            ids=[example.id for example in examples],
+            groups=[example.article for example in examples],
+            predictions=attempts.predictions(threshold),
+            values=values | ({"loss": losses} if self.options.with_loss else {}),
+            examples_id=examples_id,
+            trivial={name: float(values.mean()) for name, values in attempts.abstaining.items()},
+            notes=notes,
+            details={
+                "head": self.options.head,
+                "scoring": self.folder.record["scoring"],
+                "threshold": threshold if np.isfinite(threshold) else str(threshold),
+            },
+            questions={"loss": digest([examples_id, np.isnan(losses).tolist()])},
+        )
+
+    def _values(
+        self, examples: Sequence[Example], attempts: Attempts, threshold: float
+    ) -> dict[str, np.ndarray]:
+        values = {name: attempts.values(name, threshold) for name in ("f1", "em")}
+        has_answer = np.array([bool(example.answers) for example in examples])
+        if has_answer.all() and not self.folder.record["may_abstain"]:
+            return values
+        for name in ("f1", "em"):
+            values[f"{name}_has_answer"] = np.where(has_answer, values[name], np.nan)
+            values[f"{name}_no_answer"] = np.where(has_answer, np.nan, values[name])
+            values[f"{name}_fixed_threshold"] = attempts.values(name, _FIXED_THRESHOLD)
+            # The papers' way, which flatters: the threshold is fitted to the scored questions.
+            values[f"{name}_oracle_threshold"] = attempts.values(
+                name, attempts.best_threshold(name)
+            )
+        return values
+
+    def _attempts(
+        self, examples: Sequence[Example], head: SpanHead, predict: Predict[SpanWindow]
+    ) -> tuple[Attempts, np.ndarray]:
+        """With each right answer's loss, in the window that may start it. NaN if there is none."""
+        windows = self.items(examples)
+        texts = [""] * len(examples)
+        best, lowest = [-np.inf] * len(examples), [np.inf] * len(examples)
+        losses = np.full(len(examples), np.nan)
+        for window, row in zip(windows, predict(windows).tolist(), strict=True):
+            first, last, score, null, loss = row
+            number = window.example
+            if window.answer and (window.may_start[window.answer[0]] or np.isnan(losses[number])):
+                losses[number] = loss
+            lowest[number] = min(lowest[number], null)
+            if score > best[number]:
+                best[number] = score
+                at = window.start
+                texts[number] = window.passage.text_of(at + int(first), at + int(last))
+        nulls = np.array([head.null_score(*pair) for pair in zip(lowest, best, strict=True)])
+        return Attempts.scored(texts, nulls, examples, self.folder.record["scoring"]), losses
+
+
+def _head_input(states: States, batch: Batch) -> SpanInput:
+    problem, passage = batch.problem, batch.targets["passage"]
+    assert problem.pooled is not None
+    padding = torch.zeros_like(passage) if problem.padding is None else problem.padding
+    return SpanInput(states.read, passage, padding, problem.pooled)

@@ -1,0 +1,100 @@
+"""What the one fine-tuning loop asks of each kind of task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lm_ablate.backbones.base import States
+from lm_ablate.evals.batches import Numbers
+from lm_ablate.evals.data.examples import Example, TaskFolder
+from lm_ablate.evals.inputs import Batch, Framing, Tokens, framed_length, trimmed
+from lm_ablate.evals.options import Recipe
+from lm_ablate.evals.outcome import Outcome
+from lm_ablate.objectives.base import Objective
+
+Options = TypeVar("Options", bound=Recipe)
+Head = TypeVar("Head", bound=nn.Module)
+Item = TypeVar("Item")  # One unit of a batch: an example's tokens, or one of its windows.
+
+# Runs `FineTunedTask.predictions` on items, and gives a row for each, in their order.
+Predict = Callable[[Sequence[Item]], Tensor]
+
+
+@dataclass
+class FineTunedTask(ABC, Generic[Options, Head, Item]):
+    model: Objective
+    options: Options
+    folder: TaskFolder
+
+    def __post_init__(self) -> None:
+        self.framing = Framing(self.model, self.options.bidirectional)
+        self.width = self.model.encoder().width
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def new_head(self) -> Head: ...
+
+    @abstractmethod
+    def adopted_head(self, imported: nn.Module) -> Head | None:
+        """`imported`, a copy of the model's own head, made ready; None if it does not fit."""
+
+    @abstractmethod
+    def items(self, examples: Sequence[Example]) -> list[Item]: ...
+
+    def training_items(self) -> list[Item]:
+        return self.items(self.folder.examples("train"))
+
+    @abstractmethod
+    def lengths(self, items: Sequence[Item]) -> Numbers: ...
+
+    @abstractmethod
+    def batch(self, items: Sequence[Item]) -> Batch: ...
+
+    @abstractmethod
+    def losses(self, head: Head, states: States, batch: Batch) -> Tensor:
+        """(items,)"""
+
+    def count(self, batch: Batch) -> Tensor | None:
+        """What the summed losses are divided by, if not the number of items."""
+        return None
+
+    @abstractmethod
+    def predictions(self, head: Head, states: States, batch: Batch) -> Tensor:
+        """(items, ...)"""
+
+    @abstractmethod
+    def outcome(self, split: str, head: Head, predict: Predict[Item]) -> Outcome: ...
+
+
+class Labelled(NamedTuple):
+    texts: list[Tokens]
+    label: Tensor
+
+
+class PooledTask(FineTunedTask[Options, Head, Labelled]):
+    """One whose head reads a text or a pair at CLS."""
+
+    @abstractmethod
+    def labels_of(self, examples: Sequence[Example]) -> Tensor: ...
+
+    def items(self, examples: Sequence[Example]) -> list[Labelled]:
+        tokens = self.framing.encode(text for example in examples for text in example.texts)
+        return [
+            Labelled(trimmed([tokens[text] for text in example.texts], self.options.length), label)
+            for example, label in zip(examples, self.labels_of(examples), strict=True)
+        ]
+
+    def lengths(self, items: Sequence[Labelled]) -> Numbers:
+        return np.array([framed_length(item.texts) for item in items])
+
+    def batch(self, items: Sequence[Labelled]) -> Batch:
+        problem = self.framing.problem([item.texts for item in items], only_cls=True)
+        return Batch(problem, {"labels": torch.stack([item.label for item in items])})
+
+    def predictions(self, head: Head, states: States, batch: Batch) -> Tensor:
+        return head(states.pooled).float()

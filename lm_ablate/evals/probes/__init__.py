@@ -1,0 +1,1 @@
+"""Evals that leave the model as it is."""

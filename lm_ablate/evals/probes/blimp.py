@@ -1,0 +1,124 @@
+"""Whether a pre-trained model prefers an acceptable sentence to its unacceptable twin."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lm_ablate.errors import InputError
+from lm_ablate.evals.accuracy import accuracy_outcome
+from lm_ablate.evals.material import Material
+from lm_ablate.evals.options import BlimpOptions
+from lm_ablate.evals.outcome import Outcome
+from lm_ablate.evals.probes.asking import is_backward, needs_a_token_before
+from lm_ablate.evals.probes.passages import frame, predicting
+from lm_ablate.evals.probes.spelling import spelling_of
+from lm_ablate.objectives.base import Objective
+from lm_ablate.storage import digest
+from lm_ablate.text.boundaries import BoundaryFinder
+
+_TOKENS_PER_BATCH = 2048
+_VERDICTS = ("good", "bad", "tie")
+_CHANCE = 50.0
+
+
+def score_blimp(model: Objective, options: BlimpOptions, material: Material) -> Outcome:
+    """`loss` is the acceptable sentence's."""
+    pairs = material.examples
+    sentences = [text for pair in pairs for text in pair.texts]
+    good, bad = sentence_losses(model, sentences, options.hide_rest_of_word).view(-1, 2).unbind(1)
+    chosen = (good > bad).long() + 2 * (good == bad)
+    outcome = accuracy_outcome(material.task, material.split, pairs, chosen, _VERDICTS)
+    outcome.trivial = dict.fromkeys(outcome.trivial, _CHANCE)
+    if options.half_for_ties:
+        for values in outcome.values.values():
+            values += _CHANCE * (good == bad).numpy()
+    scorer = "leave-one-out" if model.sees_both_sides else "chain rule"
+    spelling = spelling_of(model.tokenizer, sentences[::2])
+    outcome.values["loss"], outcome.scorers["loss"] = good.numpy(), scorer
+    outcome.questions["loss"] = digest(
+        [outcome.examples_id, spelling.id, options.hide_rest_of_word]
+    )
+    if not model.sees_both_sides:
+        outcome.notes.append("Sentences are scored by the chain rule.")
+    else:
+        rest = ", with the rest of each token's word hidden" * options.hide_rest_of_word
+        outcome.notes.append(f"Sentences are scored by leave-one-out{rest}.")
+    outcome.details = {"scorer": scorer, "ties": int((good == bad).sum())}
+    return outcome
+
+
+def sentence_losses(
+    model: Objective, sentences: Sequence[str], hide_rest_of_word: bool = False
+) -> Tensor:
+    """Each sentence's loss in nats, summed over its tokens. Equal tokens get equal losses."""
+    encoded = [tuple(ids.tolist()) for ids in model.tokenizer.encode_batch(sentences)]
+    of_length = defaultdict(list)
+    for ids, sentence in dict(zip(encoded, sentences, strict=True)).items():
+        if not ids:
+            raise InputError(f"The tokenizer leaves nothing of the sentence {sentence!r}.")
+        of_length[len(ids)].append(ids)
+    finder = BoundaryFinder(model.tokenizer) if hide_rest_of_word else None
+    losses: dict[tuple[int, ...], float] = {}
+    with predicting(model):
+        for alike in of_length.values():
+            tokens = torch.tensor(alike)
+            found = (
+                _leave_one_out(model, tokens, finder)
+                if model.sees_both_sides
+                else _chain_rule(model, tokens)
+            )
+            losses |= zip(alike, found.tolist(), strict=True)
+    scores = torch.tensor([losses[ids] for ids in encoded], dtype=torch.float64)
+    if not scores.isfinite().all():
+        raise FloatingPointError("The model's outputs are NaN: training diverged.")
+    return scores
+
+
+def _chain_rule(model: Objective, tokens: Tensor) -> Tensor:
+    everything = torch.ones_like(tokens, dtype=torch.bool)
+    return _losses(model, tokens, everything, everything, has_edge=True)
+
+
+def _leave_one_out(model: Objective, tokens: Tensor, finder: BoundaryFinder | None) -> Tensor:
+    """With `finder`, what follows a token in its word is hidden too (Kauf and Ivanova, 2023)."""
+    count, length = tokens.shape
+    hidden = scored = torch.eye(length, dtype=torch.bool).repeat(count, 1)
+    if finder:
+        words = torch.tensor(np.stack([finder.starts(row)[0].cumsum() for row in tokens.numpy()]))
+        is_alike = words[:, :, None] == words[:, None]
+        hidden = (is_alike.tril() if is_backward(model) else is_alike.triu()).flatten(0, 1)
+    rows = tokens.repeat_interleave(length, 0)
+    losses = _losses(model, rows, hidden, scored, needs_a_token_before(model))
+    return losses.view(count, length).sum(1)
+
+
+def _losses(
+    model: Objective, tokens: Tensor, hidden: Tensor, scored: Tensor, has_edge: bool
+) -> Tensor:
+    """(rows,) summed over the `scored` tokens, which are among the `hidden` ones."""
+    if has_edge:  # The first token to be read is predicted from a document's end, as in the corpus.
+        edge = (0, 1) if is_backward(model) else (1, 0)
+        tokens = F.pad(tokens, edge, value=model.tokenizer.specials.eod)
+        hidden, scored = F.pad(hidden, edge), F.pad(scored, edge)
+    size = max(_TOKENS_PER_BATCH // tokens.shape[1], 1)
+    losses = []
+    for rows in torch.arange(len(tokens)).split(size):
+        window, positions = frame(model, tokens[rows])
+        if window.length > (longest := model.backbone.longest_input() or window.length):
+            raise InputError(
+                f"A sentence needs {window.length} positions, but the backbone has learned only "
+                f"{longest}. Pre-train with a larger data.length."
+            )
+        asked, counted = torch.zeros_like(window.special), torch.zeros_like(window.special)
+        asked[:, positions], counted[:, positions] = hidden[rows], scored[rows]
+        problem = model.hide(window, asked)
+        if not torch.equal(asked, counted):
+            assert problem.targets is not None and problem.weights is not None
+            problem.weights = problem.weights * counted.gather(1, problem.targets)
+        problem = problem.to(model.device)
+        losses.append(model.row_losses(problem, model(problem))["tokens"].cpu())
+    return torch.cat(losses)

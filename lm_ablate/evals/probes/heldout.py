@@ -1,0 +1,127 @@
+"""The pre-training loss on text that training never read."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lm_ablate.backbones.base import Problem, States
+from lm_ablate.evals.added_metrics import update_on_tokens
+from lm_ablate.evals.material import Material
+from lm_ablate.evals.options import HeldoutOptions
+from lm_ablate.evals.outcome import Outcome
+from lm_ablate.evals.probes.passages import predicting
+from lm_ablate.objectives.base import Objective
+from lm_ablate.objectives.parts.mean_loss import MeanLoss
+from lm_ablate.objectives.parts.memory import LaneMemory
+from lm_ablate.storage import digest
+from lm_ablate.text.lanes import Lanes
+from lm_ablate.text.store import Split
+
+_TOKENS_AT_ONCE = 4096
+_QUESTION_FIELDS = ("tokens", "ranks", "mask", "segments", "documents", "read", "labels", "weights")
+
+
+class _Scored(NamedTuple):
+    rows: range
+    problem: Problem
+    states: States
+    losses: Tensor  # (rows,) summed over targets
+    counts: Tensor  # (rows,)
+
+
+def score_heldout(model: Objective, options: HeldoutOptions, material: Material) -> Outcome:
+    """An example is one window, weighted by its number of targets."""
+    split = material.corpus
+    lanes = Lanes.heldout(split, model.layout)
+    unigram = torch.from_numpy(split.store.unigram_log_probabilities())
+    ids, groups, losses, counts = [], [], [], []
+    unigram_loss, asked = 0.0, [_scorer_of(model)]
+    with predicting(model):
+        for rows, problem, _, row_losses, row_counts in _score(model, lanes, options.tokens):
+            assert problem.labels is not None and problem.weights is not None
+            ids += [f"lane {row} step {problem.step}" for row in rows]
+            groups += [str(document) for document in lanes.documents(problem.step, rows)]
+            losses += (row_losses / row_counts.clamp(min=1e-9)).tolist()
+            counts += row_counts.tolist()
+            unigram_loss -= float((unigram[problem.labels] * problem.weights).sum())
+            asked.append(_question_of(problem))
+    if not np.isfinite(losses).all():
+        raise FloatingPointError("the model's loss is NaN or infinite")
+    return Outcome(
+        ids,
+        groups,
+        predictions=[""] * len(ids),
+        values={"loss": np.array(losses)},
+        examples_id=digest([split.size, ids, groups, counts, unigram_loss]),
+        trivial={"loss": unigram_loss / sum(counts)} if model.is_language_model else {},
+        weights=np.array(counts),
+        questions={"loss": digest([asked, groups])},
+    )
+
+
+def _question_of(problem: Problem) -> str:
+    """The targets, and what each may see of the window. Memory is a means, and no part of it."""
+    content = hashlib.sha256(repr((problem.causal, problem.query)).encode())
+    for name in _QUESTION_FIELDS:
+        if (tensor := getattr(problem, name)) is not None:
+            content.update(name.encode() + tensor.numpy().tobytes())
+    return content.hexdigest()
+
+
+def _scorer_of(model: Objective) -> str:
+    """Empty for the plain cross-entropy. Any other loss compares only with itself."""
+    kind = type(model)
+    if (kind.forward, kind.row_losses) == (Objective.forward, Objective.row_losses):
+        return ""
+    theirs = [c for c in kind.__mro__ if issubclass(c, Objective) and not _is_ours(c)]
+    return repr([kind.__name__, model.settings, *map(inspect.getsource, theirs)])
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("lm_ablate.")
+
+
+def validate(
+    model: Objective,
+    split: Split,
+    tokens: int,
+    added: Mapping[str, Metric],
+    rank: int = 0,
+    ranks: int = 1,
+) -> dict[str, float]:
+    """The loss, and `added` metrics of the targets' logits. Each rank reads some lanes."""
+    loss = MeanLoss().to(model.device)
+    lanes = Lanes.heldout(split, model.layout)
+    for _, problem, states, losses, counts in _score(model, lanes, tokens, rank, ranks):
+        loss.update(losses, counts)
+        assert problem.labels is not None and problem.weights is not None
+        asked = problem.weights > 0
+        if added:
+            logits = model.logits(states.read)[asked].detach().float()
+            update_on_tokens(added, logits, problem.labels[asked].to(model.device))
+    found = {f"validation/{name}": float(metric.compute()) for name, metric in added.items()}
+    return {"validation": float(loss.compute())} | found
+
+
+def _score(
+    model: Objective, lanes: Lanes, tokens: int, rank: int = 0, ranks: int = 1
+) -> Iterator[_Scored]:
+    length = lanes.layout.length
+    steps = min(lanes.steps_per_pass, max(tokens // (lanes.batch * length), 1))
+    size = max(_TOKENS_AT_ONCE // length, 1)
+    for first in range(0, lanes.batch, size)[rank::ranks]:
+        rows, memory = range(first, min(first + size, lanes.batch)), LaneMemory()
+        for step in range(steps):
+            problem = model.problem_for(lanes.window(step, rows))
+            assert problem.weights is not None
+            with torch.no_grad():
+                placed = problem.to(model.device)
+                losses = model.row_losses(placed, states := model(placed, memory))["tokens"]
+            counts = problem.weights.sum(1).double()
+            yield _Scored(rows, problem, states, losses.double().cpu(), counts)

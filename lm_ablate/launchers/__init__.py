@@ -1,0 +1,1 @@
+"""Where stages run. A launcher is one class behind `base.Launcher`."""

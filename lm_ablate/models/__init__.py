@@ -1,0 +1,1 @@
+"""The registry of objectives, backbones and optimisers: building, saving and loading."""

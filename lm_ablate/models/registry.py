@@ -1,0 +1,62 @@
+"""The classes that a study or a saved model may name, by role. Importing this needs no torch.
+
+Stage keys and saved models hold these names, so that modules can move, and so that a file can
+never choose what is imported.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.utils import get_class
+
+from lm_ablate.errors import InputError
+from lm_ablate.models import keys
+
+FROM_CHECKPOINT = "pretrained"  # In place of a class: whatever the `pretrained` model has.
+CONTROL, MIXTURE = "NoPretraining", "Mixture"
+CLASS_KEYS: dict[str, dict[str, type]] = {
+    "objective": {
+        "MaskedLM": keys.MaskedKeys,
+        "AutoregressiveLM": keys.PickerlessKeys,
+        "PrefixLM": keys.PickerlessKeys,
+        "DiffusionLM": keys.PickerlessKeys,
+        "SelfHiddenLM": keys.PickerlessKeys,
+        "QueryMaskedLM": keys.QueryMaskedKeys,
+        "Electra": keys.ElectraKeys,
+        MIXTURE: keys.MixtureKeys,
+        "PermutationLM": keys.PermutationKeys,
+        "ELMo": keys.PickerlessKeys,
+        "SkipGram": keys.SkipGramKeys,
+        "GloVe": keys.GloVeKeys,
+        CONTROL: keys.NoKeys,
+        FROM_CHECKPOINT: keys.NoKeys,
+    },
+    "backbone": {
+        "VanillaTransformer": keys.VanillaKeys,
+        "TransformerXL": keys.XLKeys,
+        "RecurrentNetwork": keys.RecurrentKeys,
+        "StaticVectors": keys.StaticKeys,
+        FROM_CHECKPOINT: keys.PretrainedBackboneKeys,
+    },
+}
+OPTIMIZER = "Optimization"
+_TARGETS = {
+    name: f"lm_ablate.{name}" for role in CLASS_KEYS.values() for name in (*role, OPTIMIZER)
+}
+_TARGETS |= {
+    name: f"lm_ablate.evals.finetune.heads.{name}"
+    for name in ("ClassificationHead", "BertSpanHead", "XLNetSpanHead")
+}
+del _TARGETS[FROM_CHECKPOINT]
+
+
+def class_named(name: str, classes: Sequence[type] = ()) -> Any:
+    """The user's own `classes` come first."""
+    if own := [each for each in classes if each.__name__ == name]:
+        return own[0]
+    if name not in _TARGETS:
+        raise InputError(
+            f"'{name}' is not one of lm_ablate's classes. Pass classes=[{name}], or --classes "
+            f"FILE.py:{name}."
+        )
+    return get_class(_TARGETS[name])

@@ -1,0 +1,164 @@
+"""A class in the user's own file, held with its source so that later edits cannot reach a run."""
+
+import ast
+import importlib
+import inspect
+import sys
+import tempfile
+from dataclasses import dataclass, field, make_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lm_ablate.errors import InputError, suggestion
+from lm_ablate.evals.kinds import KINDS, EvalKind
+from lm_ablate.models.keys import SHARED_SWITCHES
+from lm_ablate.models.registry import CLASS_KEYS
+from lm_ablate.settings import added, neutral_values
+from lm_ablate.storage import digest
+
+_SUPPLIED_ARGUMENTS = {"backbone", "vocab_size", "max_length", "optimization"}
+_KEY_TYPES = [kind | None for kind in (int, float, bool, str)] + [int, float, bool, str]
+
+
+@dataclass(frozen=True)
+class UserClass:
+    module: str
+    name: str
+    sources: tuple[tuple[str, str], ...]  # Its file and that file's local imports: (path, text).
+
+    @classmethod
+    def read(cls, path: Path, name: str) -> "UserClass":
+        if not path.is_file():
+            raise InputError(f"{path} does not exist.")
+        sources: dict[str, str] = {}
+        _collect(path, path.parent, sources)
+        return cls(path.stem, name, tuple(sorted(sources.items())))
+
+    @property
+    def digest(self) -> str:
+        return digest(self.sources)
+
+    def load(self) -> type:
+        if not isinstance(found := _import(self), type):
+            raise InputError(f"{self.name} is an eval's record, and a class is needed here.")
+        return found
+
+    def schema(self) -> type:
+        return _schema(self)
+
+
+@cache
+def eval_kind(name: str, user: UserClass | None, metrics: tuple[str, ...] = ()) -> EvalKind:
+    """`metrics` is its key `torchmetrics`."""
+    if metrics:
+        from lm_ablate.evals.added_metrics import kind_with
+
+        return kind_with(eval_kind(name, user), metrics)
+    if user is None:
+        return KINDS[name]
+    if isinstance(found := _import(user), EvalKind):
+        return found
+    from lm_ablate.evals.finetune.custom import Task, kind_of_task
+
+    if not issubclass(found, Task) or not found.metrics:
+        raise InputError(f"{user.name} must be a lm_ablate.Task with `metrics`, or an EvalKind.")
+    return kind_of_task(found)
+
+
+def constructor_parameters(kind: Any) -> set[str]:
+    return set(inspect.signature(kind.__init__).parameters)
+
+
+def _collect(path: Path, root: Path, sources: dict[str, str]) -> None:
+    relative = path.relative_to(root).as_posix()
+    if relative in sources:
+        return
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+        sources[relative] = path.read_text("utf-8-sig")
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path}, line {getattr(error, 'lineno', 1)}: {error}") from error
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            start, modules = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = path.parents[node.level - 1] if node.level else root
+            modules = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+        else:
+            continue
+        for parts in (module.split(".") for module in modules):
+            for count in range(1, len(parts) + 1):
+                stem = start.joinpath(*parts[:count])
+                for file in (stem.parent / f"{stem.name}.py", stem / "__init__.py"):
+                    if parts[0] != "lm_ablate" and file.is_file() and file.is_relative_to(root):
+                        _collect(file, root, sources)
+
+
+_copies: list[tempfile.TemporaryDirectory[str]] = []
+
+
+@cache
+def _import(user: UserClass) -> type | EvalKind:
+    """Import from a private copy of the source, so that the code is the code that was hashed."""
+    copy = tempfile.TemporaryDirectory(prefix="lm_ablate_code_")
+    for relative, text in user.sources:
+        (Path(copy.name) / relative).parent.mkdir(parents=True, exist_ok=True)
+        (Path(copy.name) / relative).write_text(text, "utf-8")
+    earlier = tuple(each.name for each in _copies)
+    for name, module in list(sys.modules.items()):  # Two users' files may share a name.
+        if earlier and str(vars(module).get("__file__")).startswith(earlier):
+            del sys.modules[name]
+    if user.module in sys.modules:
+        raise InputError(f"{user.module}.py has the name of a module that is in use. Rename it.")
+    _copies.append(copy)
+    sys.path.insert(0, copy.name)
+    try:
+        members = vars(importlib.import_module(user.module))
+    except Exception as error:
+        raise InputError(f"{user.module}.py cannot be imported: {error!r}") from error
+    if not isinstance(found := members.get(user.name), type | EvalKind):
+        classes = [name for name, member in members.items() if isinstance(member, type)]
+        raise InputError(
+            f"{user.module}.py has no class {user.name}.{suggestion(user.name, classes)}"
+        )
+    return found
+
+
+@cache
+def _schema(user: UserClass) -> type:
+    """The constructor's arguments as config keys, with those that `**kwargs` passes upwards.
+
+    The latter are unset by default, since the class may fill them itself.
+    """
+    direct = constructor_parameters(user.load())
+    parameters: dict[str, inspect.Parameter] = {}
+    owners: dict[str, type] = {}
+    for ancestor in user.load().__mro__:
+        if "__init__" in vars(ancestor):
+            own = inspect.signature(vars(ancestor)["__init__"], eval_str=True).parameters
+            parameters, owners = dict(own) | parameters, dict.fromkeys(own, ancestor) | owners
+            if not any(each.kind is each.VAR_KEYWORD for each in own.values()):
+                break
+    keys: list[Any] = []
+    for name, parameter in parameters.items():
+        kind = (
+            parameter.annotation if parameter.annotation in _KEY_TYPES else type(parameter.default)
+        )
+        is_ours = name in _SUPPLIED_ARGUMENTS or name in SHARED_SWITCHES.values()
+        if kind in _KEY_TYPES and parameter.default is not parameter.empty and not is_ours:
+            typed = (kind, parameter.default) if name in direct else (kind | None, None)
+            is_later = name not in direct and _is_added_to_ours(owners[name], name)
+            keys.append((name, typed[0], added(None) if is_later else field(default=typed[1])))
+    switches = tuple(key for key, argument in SHARED_SWITCHES.items() if argument in parameters)
+    can_hide = sum("hide" in vars(ancestor) for ancestor in user.load().__mro__) > 1
+    traits = {"switches": switches, "can_hide": can_hide, "allows_negative": True}
+    traits |= {k: getattr(user.load(), k, True) for k in ("is_language_model", "has_heldout_loss")}
+    return make_dataclass("UserKeys", keys, namespace=traits)
+
+
+def _is_added_to_ours(owner: type, name: str) -> bool:
+    """A subclass inherits what we add to its base, which must leave its stage keys alone too."""
+    schemas = (each.get(owner.__name__) for each in CLASS_KEYS.values())
+    is_ours = owner.__module__.startswith("lm_ablate.")
+    return is_ours and any(name in neutral_values(schema) for schema in schemas if schema)

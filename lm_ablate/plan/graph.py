@@ -1,0 +1,225 @@
+"""The stages that a study needs. Equal work gets an equal key, and so runs once."""
+
+from collections.abc import Collection
+from copy import copy
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from lm_ablate.config.relevance import decides_result
+from lm_ablate.config.study import Arm, Study
+from lm_ablate.errors import InputError, suggestion
+from lm_ablate.evals.options import TextData
+from lm_ablate.models.user_code import UserClass
+from lm_ablate.plan.inputs import TASK_SOURCE_KEYS, InputPlan, task_class
+from lm_ablate.plan.stage import Stage, paths_to_run
+from lm_ablate.settings import section
+
+MAX_STAGES = 200_000
+_MODEL_SECTIONS = ("objective.", "backbone.", "targets.", "head.", "data.")
+
+
+class Cell(NamedTuple):
+    """Where a stage's result belongs in the report. `eval` is None for pre-training."""
+
+    arm: str
+    seed: int
+    eval: str | None
+    finetune_seed: int | None
+    stage: str
+
+
+class Part(NamedTuple):
+    """Some of a study's arms and seeds. Empty means all."""
+
+    arms: Collection[str] = ()
+    seeds: Collection[int] = ()
+
+
+WHOLE = Part()
+
+
+class Plan(InputPlan):
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self.cells: list[Cell] = []
+
+    @classmethod
+    def of(cls, study: Study) -> "Plan":
+        plan = cls(study)
+        plan.read_inputs()
+        if plan._size() > MAX_STAGES:
+            raise InputError(f"The study has over {MAX_STAGES:,} stages. Lower seeds, or split it.")
+        # Seed by seed, so that a whole table is there early.
+        for index in range(study.seeds):
+            seeds = [(arm, study.seeds_of(arm)[index]) for arm in study.arms]
+            models = [plan.pretrain(arm, seed) for arm, seed in seeds]
+            for (arm, seed), model in zip(seeds, models, strict=True):
+                plan._add_cells(arm, seed, model)
+        return plan
+
+    def blank(self) -> "Plan":
+        """A plan over the same inputs, which are not read again, whose stages nobody will run."""
+        blank = copy(self)
+        blank.stages, blank.cells, blank._memo = {}, [], dict(self._memo)
+        return blank
+
+    def to_run(self, part: Part = WHOLE) -> list[Stage]:
+        needs = {path: stage.needs for path, stage in self.stages.items()}
+        paths = paths_to_run(self.study.runs, needs, self._results_of(part) if any(part) else needs)
+        return [stage for path, stage in self.stages.items() if path in paths]
+
+    def _results_of(self, part: Part) -> set[str]:
+        arms = {arm.name: arm for arm in self.study.arms}
+        for name in (name for name in part.arms if name not in arms):
+            raise InputError(f"--only: the study has no arm '{name}'.{suggestion(name, arms)}")
+        cells = [cell for cell in self.cells if not part.arms or cell.arm in part.arms]
+        seeds = sorted({cell.seed for cell in cells})
+        for seed in (seed for seed in part.seeds if seed not in seeds):
+            raise InputError(f"--only-seed: there is no seed {seed}, only {str(seeds)[1:-1]}.")
+        cells = [cell for cell in cells if not part.seeds or cell.seed in part.seeds]
+        paths = {cell.stage for cell in cells}
+        for arm in (arms[name] for name in {cell.arm for cell in cells}):
+            paths |= {self._check(arm).path}
+            paths |= {stage.path for name in arm.evals if (stage := self.overlap(arm, name))}
+        return paths
+
+    def _size(self) -> int:
+        per_seed = (
+            1
+            + sum(arm.settings.get(f"evals.{name}.seeds", 1) for name in arm.evals)
+            * (1 + len(arm.settings.get("eval_at", ())))
+            for arm in self.study.arms
+        )
+        return self.study.seeds * sum(per_seed)
+
+    def _add_cells(self, arm: Arm, seed: int, model: Stage) -> None:
+        self.cells.append(Cell(arm.name, seed, None, None, model.path))
+        for name in arm.evals:
+            self.overlap(arm, name)
+            count = arm.settings.get(f"evals.{name}.seeds")
+            for at in [None, *checkpoint_shares(arm)]:
+                for finetune_seed in range(count) if count else [None]:
+                    stage = self.evaluate(arm, seed, model, name, finetune_seed, at)
+                    column = name if at is None else f"{name}@{at:g}"
+                    self.cells.append(Cell(arm.name, seed, column, finetune_seed, stage.path))
+
+    def overlap(self, arm: Arm, name: str) -> Stage | None:
+        is_running_text = getattr(arm.kind_of(name).options, "is_running_text", True)
+        if not (arm.trains and is_running_text and (task := self.task(arm, name))):
+            return None
+        return self._add(
+            "overlap", f"overlap of {name} with the corpus", {}, self.store(arm) | task
+        )
+
+    def _check(self, arm: Arm) -> Stage:
+        evals = {name: _eval_settings(arm, name) for name in arm.evals}
+        settings = model_settings(arm) | {
+            "train.batch": arm.settings.get("train.batch"),
+            "corpus.tokens": arm.settings.get("corpus.tokens"),
+            "evals": evals,
+            "expect_leak": arm.settings.get("expect_leak", False),
+        }
+        parents = self.store(arm) | self._imported(arm)
+        for name in arm.evals:
+            if isinstance(evals[name].get("rate"), list) and arm.is_finetuned_on(name):
+                parents[f"evals.{name}"] = self.task(arm, name)["task"]
+        classes = user_classes(arm) | {f"evals.{name}": own for name, own in arm.tasks.items()}
+        return self._add("check", f"check {arm.name}", settings, parents, classes=classes)
+
+    def pretrain(self, arm: Arm, seed: int, trial: dict[str, Any] | None = None) -> Stage:
+        settings = model_settings(arm)
+        settings |= {key: value for key, value in arm.keyed.items() if key.startswith("train.")}
+        parents = self._imported(arm)
+        classes = user_classes(arm)
+        if arm.trains or not parents:  # Else every seed starts from the same weights.
+            settings["seed"] = seed
+            parents = parents | self.store(arm)
+        if arm.trains:
+            settings |= {
+                "corpus.tokens": arm.settings["corpus.tokens"],
+                "eval_at": checkpoint_shares(arm),
+                "precision": arm.settings["trainer.precision"],
+            }
+            reference = next(each for each in self.study.arms if each.trains)
+            if self.study.hold != "tokens" and model_settings(reference) != model_settings(arm):
+                settings["hold"] = {"equal": self.study.hold, "to": model_settings(reference)}
+                classes |= {
+                    f"reference {role}": user for role, user in user_classes(reference).items()
+                }
+        check = self._once(("check", arm.settings, arm.name), lambda: self._check(arm))
+        return self._add(
+            "pretrain",
+            f"{arm.name}, seed {seed}",
+            settings | (trial or {}),
+            parents,
+            after=[check.path],
+            runtime=_runtime(arm) | {"distributed": arm.trains},
+            classes=classes,
+        )
+
+    def evaluate(
+        self,
+        arm: Arm,
+        seed: int,
+        model: Stage,
+        name: str,
+        finetune_seed: int | None,
+        at: float | None = None,
+        trial: dict[str, Any] | None = None,
+        revision: int | None = None,
+    ) -> Stage:
+        """A `trial` is scored on the validation split, and never opens the reported one."""
+        split = "test" if trial is None else "validation"
+        settings = {"options": _eval_settings(arm, name), "at": at, "split": split} | (trial or {})
+        if (revision := revision or arm.kind_of(name).revision) > 1:
+            settings["revision"] = revision
+        label = f"{arm.name}, seed {seed}: {name}" + (f"@{at:g}" if at else "")
+        if finetune_seed is not None:
+            settings |= {
+                "seeds": [seed, finetune_seed],
+                "precision": arm.settings["trainer.precision"],
+            }
+            label += f" #{finetune_seed}" if arm.settings[f"evals.{name}.seeds"] > 1 else ""
+        parents = {"model": model.path} | (self.task(arm, name) or self.store(arm))
+        runtime = _runtime(arm) | {
+            "name": name,
+            "micro_batch": arm.settings.get(f"evals.{name}.micro_batch"),
+        }
+        return self._add(
+            "eval",
+            label,
+            settings,
+            parents,
+            runtime=runtime,
+            classes=user_classes(arm) | task_class(arm, name),
+        )
+
+
+def checkpoint_shares(arm: Arm) -> list[float]:
+    return sorted({share for share in arm.settings.get("eval_at", ()) if share < 1})
+
+
+def user_classes(arm: Arm) -> dict[str, UserClass]:
+    return {role: each for role, each in arm.classes.items() if isinstance(each, UserClass)}
+
+
+def model_settings(arm: Arm) -> dict[str, Any]:
+    """All that `blueprint.build_model` needs."""
+    settings = {key: value for key, value in arm.keyed.items() if key.startswith(_MODEL_SECTIONS)}
+    for key in ("targets.phrases", "targets.find_phrases"):
+        settings.pop(key, None)  # What they lead to is in the store.
+    for role, choice in arm.classes.items():
+        settings[role] = [choice.name, choice.digest] if isinstance(choice, UserClass) else choice
+    return settings
+
+
+def _eval_settings(arm: Arm, name: str) -> dict[str, Any]:
+    """Less those that only say where its examples or its text come from."""
+    is_text = issubclass(arm.kind_of(name).options, TextData)
+    sources = [each.name for each in fields(TextData)] if is_text else TASK_SOURCE_KEYS
+    options = section(arm.keyed, f"evals.{name}").items()
+    return {k: v for k, v in options if decides_result(f"evals.{name}.{k}") and k not in sources}
+
+
+def _runtime(arm: Arm) -> dict[str, Any]:
+    return {key: value for key, value in arm.settings.items() if key.startswith("trainer.")}

@@ -1,0 +1,288 @@
+"""The part of a plan that turns input files into models, token stores and tasks."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from lm_ablate.config.relevance import reads_corpus
+from lm_ablate.config.study import Arm, Study
+from lm_ablate.errors import InputError, noted_in, raise_problems
+from lm_ablate.evals.data.task_files import task_files
+from lm_ablate.evals.options import TEXT_READING
+from lm_ablate.models.user_code import UserClass
+from lm_ablate.plan.fingerprints import Fingerprints
+from lm_ablate.plan.keys import stage_key
+from lm_ablate.plan.stage import Stage
+from lm_ablate.settings import section
+from lm_ablate.text.reading.corpus import find_corpus_files
+from lm_ablate.text.reading.files import content_suffix, find_files
+
+_READING_KEYS = ("format", "documents", "field", "encoding", "document_chars", "phrase_marks")
+TASK_SOURCE_KEYS = ("path", "dataset", "dataset_config", "revision", "builtin")
+
+
+@dataclass
+class Source:
+    """Input data: files hashed here, or the stages that will download them."""
+
+    identity: Any = None
+    inputs: list[tuple[str, str]] = field(default_factory=list)
+    parents: dict[str, str] = field(default_factory=dict)
+
+
+class InputPlan:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.stages: dict[str, Stage] = {}  # By path, parents first.
+        self.sources: dict[str, Source] = {}
+        self._fingerprints = Fingerprints(study.runs)
+        self._memo: dict[str, Any] = {}
+        self._stores: dict[str, Stage] = {}  # By path. A blank plan keeps them, as it does `_memo`.
+
+    def read_inputs(self) -> None:
+        """Find and hash all input files, and report all that are missing at once."""
+        problems: list[str] = []
+        for arm in self.study.arms:
+            with noted_in(problems):
+                self._imported(arm)
+            with noted_in(problems):
+                self.store(arm)
+            for name in arm.evals:
+                with noted_in(problems):
+                    self.task(arm, name)
+        raise_problems(problems)
+
+    def remember_fingerprints(self) -> None:
+        self._fingerprints.save()
+
+    def _add(
+        self, kind: str, label: str, settings: dict[str, Any], parents: dict[str, str], **rest: Any
+    ) -> Stage:
+        stage = Stage(kind, stage_key(kind, settings, parents), label, settings, parents, **rest)
+        return self.stages.setdefault(stage.path, stage)
+
+    def _once(self, what: Any, make: Any) -> Any:
+        if (key := repr(what)) not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def _hashed(self, files: dict[str, Path]) -> Source:
+        named = sorted((name, self._fingerprints.of(path), path) for name, path in files.items())
+        inputs = [(str(path.absolute()), content) for _, content, path in named]
+        return Source([(name, content) for name, content, _ in named], inputs)
+
+    def source_of(self, arm: Arm, key: str) -> Source:
+        """What the path at `key` (`corpus.path`, `pretrained`, ...) holds."""
+        return self.sources[repr((key, arm.settings[key]))]
+
+    def _remember(self, arm: Arm, key: str, source: Source) -> Source:
+        self.sources[repr((key, arm.settings[key]))] = source
+        return source
+
+    def _one_file(self, arm: Arm, key: str, role: str) -> Source:
+        if len(files := find_files([arm.settings[key]], key)) > 1:
+            raise InputError(f"{key}: '{arm.settings[key]}' must be one file.")
+        return self._remember(arm, key, self._hashed({role: files[0]}))
+
+    def _imported(self, arm: Arm) -> dict[str, str]:
+        """The `model` parent of a pretrained arm."""
+        if not (name := arm.settings["pretrained"]):
+            return {}
+
+        def make() -> dict[str, str]:
+            folder = Path(name)
+            source = Source(name)
+            if folder.is_dir():
+                files = (file for file in folder.iterdir() if file.is_file())
+                source = self._hashed(
+                    {f.name: f for f in files if not f.name.startswith((".", "lock."))}
+                )
+            elif folder.exists() or name.startswith((".", "/")) or name.count("/") > 1:
+                raise InputError(f"pretrained: '{name}' is neither a folder nor a model's name.")
+            self._remember(arm, "pretrained", source)
+            runtime = {"pretrained": str(folder.absolute()) if folder.is_dir() else name}
+            stage = self._add(
+                "import",
+                f"import {name}",
+                {"model": source.identity},
+                {},
+                inputs=source.inputs,
+                runtime=runtime,
+            )
+            return {"imported": stage.path}
+
+        return self._once(("pretrained", name), make)
+
+    def _text_files(self, arm: Arm, owner: str, patterns: list[str]) -> Source:
+        files = find_corpus_files(patterns, arm.settings[f"{owner}.encoding"], owner)
+        # In order of content, so that renaming or moving files reruns nothing.
+        hashed = sorted((self._fingerprints.of(f), content_suffix(f), str(f)) for f in files)
+        source = Source([each[:2] for each in hashed], [(f, content) for content, _, f in hashed])
+        return self._remember(arm, f"{owner}.path", source)
+
+    def _corpus(self, arm: Arm) -> Source:
+        keys = arm.section("corpus")
+        if keys["path"]:
+            return self._text_files(arm, "corpus", keys["path"])
+        if keys["builtin"]:
+            wanted = [{"builtin": keys["builtin"], "field": keys["field"]}]
+        else:
+            configs = keys["dataset_config"] or [None] * len(keys["dataset"])
+            shared = {key: keys[key] for key in ("split", "revision", "field")}
+            wanted = [
+                shared | {"dataset": d, "config": c}
+                for d, c in zip(keys["dataset"], configs, strict=True)
+            ]
+        stages = [
+            self._add("download", f"fetch {w.get('dataset') or w['builtin']}", {"corpus": w}, {})
+            for w in wanted
+        ]
+        return Source(parents={f"text {number}": stage.path for number, stage in enumerate(stages)})
+
+    def store(self, arm: Arm) -> dict[str, str]:
+        """The `store` parent, if the arm reads a corpus."""
+        if not reads_corpus(arm):
+            return {}
+        keys, phrases = section(arm.keyed, "corpus"), arm.settings.get("targets.phrases")
+        keys.pop("tokens", None)  # A run takes its sample from the whole store.
+        # Such an arm gets the same tokens in a store of its own, so adding it reruns no other.
+        needs_words = arm.settings.get("targets.unit", "token") != "token"
+        finds_phrases = arm.settings.get("targets.find_phrases", False)
+
+        def make() -> dict[str, str]:
+            source = self._once(("corpus", keys), lambda: self._corpus(arm))
+            reading = {
+                "files": source.identity,
+                "reading": {key: keys[key] for key in _READING_KEYS if keys.get(key, []) != []},
+            }
+            tokenizer = self._imported(arm).get("imported") or self._tokenizer(arm, source, reading)
+            parents = source.parents | {"tokenizer": tokenizer}
+            settings = reading | {"heldout": keys["heldout"]}
+            settings |= {"segment": True} if needs_words else {}
+            settings |= {"find_phrases": True} if finds_phrases else {}
+            inputs = source.inputs
+            if phrases:
+                listed = self._one_file(arm, "targets.phrases", "list")
+                settings, inputs = settings | {"phrases": listed.identity}, inputs + listed.inputs
+            stage = self._add("store", "token store", settings, parents, inputs=inputs)
+            self._stores[stage.path] = stage
+            return {"store": stage.path}
+
+        return self._once(
+            (
+                "store",
+                keys,
+                arm.section("tokenizer"),
+                arm.settings["pretrained"],
+                needs_words,
+                finds_phrases,
+                phrases,
+            ),
+            make,
+        )
+
+    def _tokenizer(self, arm: Arm, corpus: Source, reading: dict[str, Any]) -> str:
+        keys = section(arm.keyed, "tokenizer")
+        if not keys.pop("path"):
+            settings = reading | {"training": keys}
+            return self._add(
+                "tokenizer", "tokenizer", settings, corpus.parents, inputs=corpus.inputs
+            ).path
+        source = self._one_file(arm, "tokenizer.path", "model")
+        return self._add(
+            "tokenizer", "tokenizer", {"model": source.identity}, {}, inputs=source.inputs
+        ).path
+
+    def task(self, arm: Arm, name: str) -> dict[str, str]:
+        """The `task` parent, if the eval has examples or a text of its own."""
+        if (source := arm.source_of(name)) == "corpus":
+            return {}
+        options = section(arm.keyed, f"evals.{name}")
+        if source == "text":
+            return (
+                self._given_text(arm, name) if "path" in options else self._unread_text(arm, name)
+            )
+        schema = arm.kind_of(name).data
+        data = {each.name: options[each.name] for each in fields(schema) if each.name in options}
+        advice = f" Get it from {place}" if (place := options.get("get_from")) else ""
+        own = task_class(arm, name)
+
+        def make() -> dict[str, str]:
+            reading = {key: value for key, value in data.items() if key not in TASK_SOURCE_KEYS}
+            if data["path"]:
+                source = self._hashed(task_files(name, schema(**data)))
+                self._remember(arm, f"evals.{name}.path", source)
+            elif data["dataset"] or data["builtin"]:
+                wanted = {
+                    k: v for k, v in data.items() if k in TASK_SOURCE_KEYS or k.endswith("_split")
+                }
+                runtime = {"name": name, "kind": options["kind"], "data": data, "advice": advice}
+                fetch = self._add(
+                    "download", f"fetch {name}", {"task": wanted}, {}, runtime=runtime, classes=own
+                )
+                source = Source(parents={"files": fetch.path})
+            else:
+                raise InputError(
+                    f"evals.{name}.path is not set. Give the task's folder or file.{advice}"
+                )
+            settings = {"kind": options["kind"], "files": source.identity, "data": reading}
+            runtime = {"name": name, "path": data["path"] and str(Path(data["path"]).absolute())}
+            stage = self._add(
+                "task",
+                f"read {name}",
+                settings,
+                source.parents,
+                inputs=source.inputs,
+                runtime=runtime,
+                classes=own,
+            )
+            return {"task": stage.path}
+
+        return self._once(("task", name, options["kind"], data), make)
+
+    def _given_text(self, arm: Arm, name: str) -> dict[str, str]:
+        options = section(arm.keyed, owner := f"evals.{name}")
+        settings = {"reading": {key: options[key] for key in TEXT_READING if key in options}}
+        settings |= {key: options[key] for key in ("validation_share",) if key in options}
+
+        def make() -> dict[str, str]:
+            source = self._text_files(arm, owner, [options["path"]])
+            stage = self._add(
+                "text",
+                f"read {name}",
+                settings | {"files": source.identity},
+                {},
+                inputs=source.inputs,
+                runtime={"name": name},
+            )
+            return {"task": stage.path}
+
+        return self._once(("text", name, options["path"], settings), make)
+
+    def _unread_text(self, arm: Arm, name: str) -> dict[str, str]:
+        """The stores' keys say all that there is to say about it."""
+
+        def shares(each: Arm) -> bool:
+            options = each.section(f"evals.{name}")
+            return bool(options.get("shared") and not options["path"])
+
+        def make(arms: list[Arm]) -> dict[str, str]:
+            stores = [self._stores[path] for path in sorted({self.store(a)["store"] for a in arms})]
+            stage = self._add(
+                "text",
+                "held-out text",
+                {},
+                {f"store {number}": store.path for number, store in enumerate(stores)},
+                after=[path for store in stores for path in store.needs],
+                inputs=list(dict.fromkeys(each for store in stores for each in store.inputs)),
+                runtime={"name": name, "stores": stores},
+            )
+            return {"task": stage.path}
+
+        if not shares(arm):
+            return make([arm])
+        return self._once(("text", name), lambda: make(list(filter(shares, self.study.arms))))
+
+
+def task_class(arm: Arm, name: str) -> dict[str, UserClass]:
+    return {"task": arm.tasks[name]} if name in arm.tasks else {}

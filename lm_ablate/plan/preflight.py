@@ -1,0 +1,41 @@
+"""Building every arm without weights, to find impossible ones before any compute is spent."""
+
+from pathlib import Path
+
+import torch
+
+from lm_ablate.config.study import Arm
+from lm_ablate.errors import InputError, raise_problems
+from lm_ablate.evals.added_metrics import build_metrics
+from lm_ablate.models.building import build_model, check_model
+from lm_ablate.objectives.base import Objective
+from lm_ablate.plan.graph import model_settings, user_classes
+from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, UntrainedTokenizer
+
+
+def outline_model(arm: Arm) -> Objective | None:
+    """The arm's model on the meta device. None for a pretrained one, unknown until fetched."""
+    if arm.settings["pretrained"]:
+        return None
+    if path := arm.settings["tokenizer.path"]:
+        size = SentencePieceTokenizer.from_file(Path(path)).vocab_size
+    else:
+        size = arm.settings["tokenizer.vocab_size"]
+    with torch.device("meta"):
+        return build_model(model_settings(arm), user_classes(arm), UntrainedTokenizer(size))
+
+
+def check_arms(arms: list[Arm]) -> None:
+    faults: dict[str, list[str]] = {}
+    for arm in arms:
+        try:
+            build_metrics(arm.settings["trainer.torchmetrics"])
+            if model := outline_model(arm):
+                evals = {name: arm.section(f"evals.{name}") for name in arm.evals}
+                check_model(model, arm.settings.get("train.batch"), evals, arm.tasks)
+        except InputError as error:
+            faults.setdefault(str(error), []).append(f"'{arm.name}'")
+    raise_problems(
+        fault if len(names) == len(arms) else f"In {', '.join(names)}: {fault}"
+        for fault, names in faults.items()
+    )

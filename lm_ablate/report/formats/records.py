@@ -1,0 +1,106 @@
+"""The report's files for programs: scores.csv, effects.csv and study.json."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from lm_ablate.report.content import Report
+from lm_ablate.results import StudyResults
+
+STUDY_FORMAT = 1
+# A spreadsheet runs a cell that starts with one of the first four as a formula. Guarding the
+# apostrophe too means that dropping one leading apostrophe always gives the name back.
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
+
+
+def scores_csv(results: StudyResults) -> str:
+    arm_order = {arm.name: index for index, arm in enumerate(results.arms)}
+    runs = sorted(
+        results.measurements,
+        key=lambda run: (arm_order[run.arm], run.seed, run.eval, run.finetune_seed or 0),
+    )
+    rows = [
+        (run.arm, run.seed, run.eval, metric, value, run.finetune_seed)
+        for run in runs
+        for metric, value in sorted(run.scores.items())
+        if value is not None
+    ]
+    return _csv("arm,seed,eval,metric,value,finetune_seed", rows)
+
+
+def effects_csv(report: Report) -> str:
+    rows = []
+    for column in report.columns:
+        for effect in (*column.differences, *column.grid_effects, *column.slopes):
+            contrast, interval = effect.contrast, effect.interval
+            row: list[object] = [contrast.kind, contrast.subject, contrast.against]
+            row += [column.eval.name, column.metric, effect.verdict, effect.difference]
+            if interval and effect.bounds:
+                row += [*effect.bounds, interval.detectable, interval.error, interval.freedom]
+                row += [interval.comparisons, interval.method]
+            else:
+                row += [None] * 7
+            # The last digits would differ between machines, and so dirty a committed report.
+            rows.append([float(f"{v:.8g}") if isinstance(v, float) else v for v in row])
+    header = (
+        "kind,arm,baseline,eval,metric,verdict,difference,low,high,detectable,"
+        "standard_error,degrees_of_freedom,comparisons,seed_variance"
+    )
+    return _csv(header, rows)
+
+
+def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(header.split(","))
+    for row in rows:
+        writer.writerow(_as_text(value) if isinstance(value, str) else value for value in row)
+    return text.getvalue()
+
+
+def _as_text(name: str) -> str:
+    name = name.replace("\r", " ")  # The csv module would leave it unquoted.
+    return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name
+
+
+def study_record(report: Report) -> dict[str, Any]:
+    results = report.results
+    order = {arm.name: index for index, arm in enumerate(results.arms)}
+    pretrainings = [
+        {key: value for key, value in vars(run).items() if key not in ("curve", "provenance")}
+        | asdict(run.provenance)
+        for run in sorted(results.pretrainings, key=lambda run: (order[run.arm], run.seed))
+    ]
+    runs = sorted(
+        results.measurements,
+        key=lambda run: (order[run.arm], run.seed, run.eval, run.finetune_seed or 0),
+    )
+    measurements = [
+        {"arm": run.arm, "seed": run.seed, "eval": run.eval, "finetune_seed": run.finetune_seed}
+        | {"examples_id": run.examples_id}
+        | asdict(run.provenance)
+        for run in runs
+    ]
+    record = {
+        "name": results.name,
+        "command": results.command,
+        "hold": results.hold,
+        "fingerprints": dict(sorted(results.fingerprints.items())),
+        "libraries": dict(sorted(results.libraries.items())),
+        "arms": [asdict(arm) for arm in results.arms],
+        "evals": [asdict(info) for info in results.evals],
+        "published": results.published and asdict(results.published),
+        "theory": [asdict(prediction) for prediction in results.theory],
+        "tunings": [asdict(tuning) for tuning in results.tunings],
+        "notes": report.notes,
+        "confounds": report.confounds,
+        "health": [{"kind": flag.kind, "text": flag.text} for flag in report.health],
+        "holes": [asdict(hole) for hole in results.holes],
+        "pretrainings": pretrainings,
+        "measurements": measurements,
+    }
+    plain: dict[str, Any] = json.loads(json.dumps(record, default=str))  # A setting may be a Path.
+    return plain

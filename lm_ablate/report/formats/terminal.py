@@ -1,0 +1,75 @@
+"""The report as plain, aligned text."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
+
+from rich.cells import cell_len, chop_cells
+
+from lm_ablate.report.content import Report
+from lm_ablate.report.layout import Cell, Table, split_columns
+from lm_ablate.report.sections.overview import factors_table, overview_table
+from lm_ablate.report.wording import one_line
+
+WIDTH = 100
+_GAP = "  "
+_MOST_ITEMS = 6  # Of the notes, and of the confounds. Health flags are always shown in full.
+
+
+def render_terminal(report: Report, width: int = WIDTH) -> str:
+    """The scores come last, so that they are on the screen when the command ends."""
+    parts = []
+    for name in ("published", "rates"):
+        if name in report.tables:
+            parts.append(list(_table(report.tables[name], width)))
+    for heading, items in report.lists.items():
+        if heading != "Health" and len(items) > _MOST_ITEMS + 1:
+            items = [*items[:_MOST_ITEMS], f"… and {len(items) - _MOST_ITEMS} more in table.md."]
+        parts.append([heading, *(line for item in items for line in _wrap(item, width, "- "))])
+    if factors := factors_table(report):
+        parts.append(list(_table(factors, width)))
+    title = f"{report.results.name}: {report.summary}"
+    parts.append(list(_table(replace(overview_table(report), title=title), width)))
+    if "theory" in report.tables:
+        parts.append(list(_table(report.tables["theory"], width)))
+    return "\n\n".join("\n".join(lines) for lines in parts) + "\n"
+
+
+def _table(table: Table, width: int) -> Iterator[str]:
+    for text in (table.title, *table.notices):
+        yield from _wrap(text, width)
+    grid = [[_lines(cell) for cell in row] for row in (table.header, *table.rows)]
+    widths = [
+        max(cell_len(line) for cell in column for line in cell)
+        for column in zip(*grid, strict=True)
+    ]
+    blocks = split_columns([used + len(_GAP) for used in widths], width + len(_GAP))
+    for number, block in enumerate(blocks):
+        if number:
+            yield ""
+        for index, row in enumerate(grid):
+            for first, *rest in zip_longest(row[0], *(row[i] for i in block), fillvalue=""):
+                cells = [first + " " * (widths[0] - cell_len(first))]
+                cells += [
+                    " " * (widths[i] - cell_len(t)) + t for i, t in zip(block, rest, strict=True)
+                ]
+                yield _GAP.join(cells).rstrip()
+            if index == 0:
+                yield _GAP.join("-" * widths[i] for i in (0, *block))
+    yield from _wrap(" ".join(table.legend), width)
+
+
+def _lines(cell: Cell) -> list[str]:
+    return [f"{'  ' if i else ''}{one_line(line)}" for i, line in enumerate(cell.lines)]
+
+
+def _wrap(text: str, width: int, bullet: str = "") -> list[str]:
+    """Like `textwrap.wrap`, but by display width, which is two for a Chinese character."""
+    room = width - len(bullet)
+    lines: list[str] = []
+    for word in one_line(text).split():
+        if lines and cell_len(f"{lines[-1]} {word}") <= room:
+            lines[-1] += f" {word}"
+        else:
+            lines += [word] if word.isascii() else chop_cells(word, room)  # Paths stay whole.
+    return [f"{' ' * len(bullet) if i else bullet}{line}" for i, line in enumerate(lines)]

@@ -1,0 +1,97 @@
+"""The scores with their differences, at one line a comparison, to fit a terminal's screen."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from lm_ablate.report import wording
+from lm_ablate.report.content import Report
+from lm_ablate.report.layout import Cell, Table
+from lm_ablate.report.sections import tables
+from lm_ablate.report.stats.analysis import Column, Effect, Verdict
+from lm_ablate.report.stats.estimate import FEWEST_SEEDS
+from lm_ablate.results import ArmInfo, Metric
+
+_MARKS = {
+    Verdict.BETTER: "▲",
+    Verdict.WORSE: "▼",
+    Verdict.POSITIVE: "+",
+    Verdict.NEGATIVE: "-",
+    Verdict.UNRESOLVED: "?",
+}
+
+
+def overview_table(report: Report) -> Table:
+    scores = tables.scores_table(report.results, report.columns, report.flagged, medians=False)
+    arms = {arm.name: arm for arm in report.results.arms}
+    comparisons = list(zip(*(column.differences for column in report.columns), strict=True))
+    rows = []
+    for arm, row in zip(arms.values(), scores.rows, strict=True):
+        rows.append(row)
+        for effects in comparisons:
+            contrast = effects[0].contrast
+            if contrast.subject == arm.name and any(e.verdict != Verdict.SKIPPED for e in effects):
+                label = f"  vs {_short_name(arms[contrast.against], arm)}"
+                if (arm.name, contrast.against) in report.confounded:
+                    label += f" {tables.CONFOUNDED}"
+                rows.append(_row(label, effects, report.columns))
+    legend = list(scores.legend)
+    if comparisons and report.confounded:
+        legend.append(tables.CONFOUNDED_LEGEND)
+    if comparisons:
+        legend += ["vs: the arm minus that baseline.", *_verdicts(comparisons)]
+    return Table("overview", "Scores", scores.header, rows, legend)
+
+
+def factors_table(report: Report) -> Table | None:
+    comparisons = list(zip(*(c.grid_effects + c.slopes for c in report.columns), strict=True))
+    if not comparisons:
+        return None
+    rows = []
+    for effects in comparisons:
+        contrast = effects[0].contrast
+        if contrast.kind in ("interaction", "slope"):
+            rows += [
+                [Cell(contrast.subject), *[Cell("")] * len(effects)],
+                _row(f" {contrast.label.removeprefix(contrast.subject)}", effects, report.columns),
+            ]
+        else:
+            rows.append(_row(contrast.label, effects, report.columns))
+    header = tables.column_header("Effect", report.columns)
+    return Table("factors", "Effects of the factors", header, rows, _verdicts(comparisons))
+
+
+def _short_name(baseline: ArmInfo, arm: ArmInfo) -> str:
+    """In a grid, only the levels in which the baseline differs."""
+    if arm.levels and arm.levels.keys() == baseline.levels.keys():
+        levels = [f"{f}={level}" for f, level in baseline.levels.items() if level != arm.levels[f]]
+        if levels and all(level in baseline.name for level in levels):
+            return " ".join(levels)
+    return baseline.name
+
+
+def _row(label: str, effects: Sequence[Effect], columns: Sequence[Column]) -> list[Cell]:
+    cells = [Cell(_text(e, column.measure)) for e, column in zip(effects, columns, strict=True)]
+    return [Cell(label), *cells]
+
+
+def _text(effect: Effect, measure: Metric) -> str:
+    if effect.difference is None:
+        return effect.verdict
+    difference = wording.score(effect.difference, measure, signed=True)
+    if effect.interval is None:
+        return f"{difference} {effect.verdict}".removesuffix(f" {Verdict.FEW_SEEDS}")
+    reach = wording.score(effect.interval.half_width, measure)
+    return f"{difference} ±{reach} {_MARKS[effect.verdict]}"
+
+
+def _verdicts(comparisons: Sequence[Sequence[Effect]]) -> list[str]:
+    counts = Counter(effect.verdict for effects in comparisons for effect in effects)
+    legend = []
+    if marks := [f"{mark} {v} ({counts[v]})" for v, mark in _MARKS.items() if counts[v]]:
+        legend.append(f"A difference's ± is its 95% interval: {', '.join(marks)}.")
+    if counts[Verdict.FEW_SEEDS]:
+        legend.append(
+            f"No verdict is given with fewer than {FEWEST_SEEDS} seeds: a bare difference may be "
+            "noise."
+        )
+    return legend

@@ -1,0 +1,58 @@
+"""Whether a column is at its floor: no arm does better than with no training, or with no model."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import special
+
+from lm_ablate.report.stats.estimate import ALPHA, FEWEST_SEEDS, estimate_interval, has_example_data
+from lm_ablate.report.stats.pooling import Pool
+from lm_ablate.report.stats.samples import Sample
+from lm_ablate.results import ArmInfo, Metric
+
+
+def floor_of(
+    arms: Sequence[ArmInfo],
+    samples: Mapping[str, Sample],
+    pools: Mapping[object, Pool],
+    measure: Metric,
+) -> str:
+    """What no trained arm clears, in words; empty if the column is off its floor."""
+    scored = [arm for arm in arms if arm.name in samples and samples[arm.name].finite]
+    trained = [arm.name for arm in scored if not arm.is_control]
+    floors = []
+    for control in (arm.name for arm in scored if arm.is_control):
+        peers = [arm for arm in trained if samples[arm].problem == samples[control].problem]
+        pool = pools[samples[control].problem]
+        if peers and not any(
+            measure.gain(samples[arm].mean, samples[control].mean)
+            > _noise(arm, control, samples, pool, len(peers))
+            for arm in peers
+        ):
+            floors.append("the untrained control")
+    if trained and not any(clears_trivial(samples[arm], measure) for arm in trained):
+        floors.append("the trivial baseline")
+    return " or ".join(dict.fromkeys(floors))
+
+
+def clears_trivial(sample: Sample, measure: Metric) -> bool:
+    """True too if the eval has no such baseline."""
+    if sample.trivial is None:
+        return True
+    error = 0.0 if sample.influence is None else np.linalg.norm(sample.influence.mean(axis=0))
+    return bool(measure.gain(sample.mean, sample.trivial) > _critical(sample) * error)
+
+
+def _noise(arm: str, control: str, samples: Mapping[str, Sample], pool: Pool, count: int) -> float:
+    """A verdict's half-width. With too few seeds for one, that of the test examples alone."""
+    first, second = samples[arm], samples[control]
+    if first.influence is None or second.influence is None or not has_example_data([first, second]):
+        return 0.0
+    if min(len(first.seeds), len(second.seeds)) >= FEWEST_SEEDS:
+        return estimate_interval({arm: 1, control: -1}, samples, pool, count).half_width
+    error = np.linalg.norm(first.influence.mean(axis=0) - second.influence.mean(axis=0))
+    return _critical(first, count) * float(error)
+
+
+def _critical(sample: Sample, comparisons: int = 1) -> float:
+    return float(special.stdtrit(max(sample.effective_groups - 1, 1), 1 - ALPHA / 2 / comparisons))

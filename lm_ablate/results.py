@@ -1,0 +1,149 @@
+"""All that a report knows of a study, finished or not. It imports nothing else of ours below."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from lm_ablate.config.study import Prediction, Published
+from lm_ablate.evals.data.standing import OTHER_DATA
+from lm_ablate.evals.metric import NATS, Metric, percent
+from lm_ablate.evals.options import AT_RANDOM, BY_IMPORTANCE, FEWEST_STEPS
+from lm_ablate.evals.outcome import ExampleValues
+from lm_ablate.stages.outcomes import read_examples
+
+
+@dataclass(frozen=True)
+class ArmInfo:
+    name: str
+    seeds: tuple[int, ...]  # The seeds that were asked for, `seed_offset` included.
+    baselines: tuple[str, ...]  # The arms that this one is compared with.
+    # Every resolved setting that decides a result, by dotted key: `objective`, `objective.k`,
+    # `data.direction`, `evals.sst2.rate`. A key that does not apply to the arm is absent.
+    settings: dict[str, Any]
+    levels: dict[str, str] = field(default_factory=dict)  # factor -> level, for arms of a grid
+    # From a plan of format 1, whose outcomes do not say what they asked. Two arms get a verdict
+    # on a key such as "heldout.loss" only if their values here are equal.
+    problem_ids: dict[str, str] = field(default_factory=dict)
+    skipped_evals: tuple[str, ...] = ()  # Evals that cannot apply, as `cloze` to the control.
+    notes: tuple[str, ...] = ()
+    leaks: bool = False  # On purpose.
+    is_control: bool = False  # Untrained.
+
+
+@dataclass(frozen=True)
+class EvalInfo:
+    name: str  # As in `scores.csv`. An intermediate checkpoint's eval is `NAME@FRACTION`.
+    title: str  # The column heading. A stand-in never carries the name of the real set.
+    metrics: tuple[str, ...]  # Those shown in the table; `scores.csv` holds all.
+    measures: dict[str, Metric]  # For each of them.
+    finetune_seeds: int = 1
+    is_published_data: bool = True  # False for a subset, a stand-in or a split of our own.
+    notes: tuple[str, ...] = ()  # Data sizes, overlap with the corpus, and so on.
+
+
+@dataclass(frozen=True)
+class Provenance:
+    stage: str  # Path below `runs/`, such as `pretrain/3f2a...`.
+    version: str
+    commit: str  # Ends in `+changes` if the tree was not clean; empty outside a checkout.
+    seconds: float
+    cpu_seconds: float = 0.0  # Of its last try.
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    step: int
+    tokens: int
+    flops: float
+    train_loss: float | None
+    validation_loss: float | None  # On the held-out part that settings may be chosen on.
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    """One finished pre-training run. The control's has zero tokens and no curve."""
+
+    arm: str
+    seed: int
+    parameters: int
+    input_tokens: int
+    fresh_tokens: int  # Distinct corpus positions that were read.
+    predicted_tokens: int
+    passes: float  # Corpus tokens that the lanes advanced over, in corpus lengths.
+    flops: float
+    curve: tuple[CurvePoint, ...]
+    provenance: Provenance
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One finished eval of one model; see `Outcome` for the units."""
+
+    arm: str
+    seed: int
+    eval: str
+    finetune_seed: int | None  # None for an eval that trains nothing.
+    scores: dict[str, float | None]  # None marks an absent split.
+    trivial: dict[str, float]  # For `heldout`, "loss" is the unigram loss on the same targets.
+    examples_id: str
+    notes: tuple[str, ...]
+    folder: Path  # For `read_examples`.
+    provenance: Provenance
+    questions: dict[str, str] = field(default_factory=dict)
+    scorers: dict[str, str] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def question(self, metric: str) -> tuple[str, str]:
+        """Two scores compare only if this is equal."""
+        return self.questions.get(metric, self.examples_id), self.scorers.get(metric, "")
+
+
+@dataclass(frozen=True)
+class Hole:
+    """A stage that was asked for and has no result."""
+
+    arm: str
+    seed: int
+    eval: str | None  # None for pre-training, whose hole also stands for that seed's evals.
+    finetune_seed: int | None
+    state: Literal["diverged", "failed", "running", "waiting"]
+    cause: str = ""
+    log: str = ""  # Relative to `out`.
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    settings: dict[str, Any]
+    state: Literal["complete", "pruned", "failed", "running"]
+    value: float | None
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """The search that chose some of an arm's settings, on other seeds and other data."""
+
+    arm: str
+    target: str  # "pretrain", or the name of the eval whose recipe was searched.
+    metric: str
+    trials: tuple[Trial, ...]
+    best: dict[str, Any]
+    at_edge: tuple[str, ...]  # Keys whose best value lies at an end of their range.
+
+
+@dataclass(frozen=True)
+class StudyResults:
+    name: str
+    command: tuple[str, ...]  # The arguments after `lm-ablate` that give this study.
+    arms: tuple[ArmInfo, ...]
+    evals: tuple[EvalInfo, ...]
+    pretrainings: tuple[Pretraining, ...]
+    measurements: tuple[Measurement, ...]
+    holes: tuple[Hole, ...] = ()
+    hold: Literal["tokens", "flops", "predicted"] = "tokens"  # What the arms have equally much of.
+    fingerprints: dict[str, str] = field(default_factory=dict)  # input name -> hash of content
+    libraries: dict[str, str] = field(default_factory=dict)  # package -> version that ran
+    published: Published | None = None
+    tunings: tuple[SearchResult, ...] = ()
+    notes: tuple[str, ...] = ()
+    theory: tuple[Prediction, ...] = ()

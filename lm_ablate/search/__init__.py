@@ -1,0 +1,1 @@
+"""Tuning each arm with Optuna."""

@@ -1,0 +1,110 @@
+"""The stage that scores one model on one eval."""
+
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lm_ablate.errors import InputError
+from lm_ablate.evals.finetune.loop import FineTuning
+from lm_ablate.evals.kinds import EvalKind
+from lm_ablate.evals.material import Material
+from lm_ablate.evals.outcome import FORMAT, Outcome, sole_answer
+from lm_ablate.models.files import load
+from lm_ablate.objectives.base import Objective
+from lm_ablate.stages.job import Job
+from lm_ablate.stages.pretrain import snapshot_folder
+from lm_ablate.storage import read_record, write_record
+from lm_ablate.training import progress
+from lm_ablate.training.checkpoints import discard_checkpoints
+from lm_ablate.training.fit import History, Schedule, fit
+from lm_ablate.training.journal import Diverged
+
+_TRIED_FILE = "rates.json"
+
+
+def evaluate(job: Job) -> None:
+    settings = job.stage.settings
+    classes = [each.load() for role, each in job.stage.classes.items() if role != "task"]
+    model = load(snapshot_folder(job.parent("model"), settings["at"]), classes)
+    values = dict(settings["options"])
+    kind = job.eval_kind(values["kind"])
+    if kind.score:
+        source = job.parent("task" if "task" in job.stage.parents else "store")
+        model.to(job.runner().device)
+        outcome = kind.score(model, kind.options(**values), Material(source, settings["split"]))
+        _save(outcome, kind, job.folder)
+        return
+    options: Any = kind.options(**values | {"micro_batch": job.stage.runtime["micro_batch"]})
+    if len(options.rates) > 1:
+        _finetune_at_the_best_rate(model, kind, options, job)
+        return
+    finetuning, history = _finetune(model, kind, options, job)
+    write_record(job.folder / progress.TRAINING_FILE, asdict(history), progress.FORMAT)
+    _save(finetuning.outcome(settings["split"]), kind, job.folder)
+
+
+def _save(outcome: Outcome, kind: EvalKind, folder: Path) -> None:
+    if not isinstance(outcome, Outcome):
+        raise InputError(f"An eval's `score` must return an Outcome, not {type(outcome).__name__}.")
+    if kind.gives_answers:
+        outcome.details["sole_answer"] = sole_answer(outcome.predictions)
+    outcome.save(folder)
+
+
+def _finetune(
+    model: Objective, kind: EvalKind, options: Any, job: Job, is_one_of_several: bool = False
+) -> tuple[FineTuning, History]:
+    settings, runner = job.stage.settings, job.runner()
+    seed = int(np.random.SeedSequence(settings["seeds"]).generate_state(1)[0])
+    finetuning = FineTuning(model, options, job.parent("task"), seed, kind)
+
+    def validate() -> dict[str, float]:
+        score = finetuning.outcome("validation").scores()[settings["metric"]]
+        return {"validation": kind.metric(settings["metric"]).cost(score)}
+
+    prefix = f"{job.stage.runtime['name']}/" + f"rate {options.rate}/" * is_one_of_several
+    schedule = Schedule(finetuning.steps, finetuning.accumulation, tag_prefix=prefix)
+    if not is_one_of_several:  # A search can prune a trial by its curve, if it has only one.
+        watched = {
+            key: settings[key] for key in ("validations", "prune_against") if key in settings
+        }
+        schedule = replace(schedule, validate=validate, **watched)
+    history = fit(finetuning.module, finetuning.loader, schedule, runner)
+    finetuning.module.to(runner.device)  # Lightning hands it back on the CPU.
+    return finetuning, history
+
+
+def _finetune_at_the_best_rate(model: Objective, kind: EvalKind, options: Any, job: Job) -> None:
+    """The outcome is what that rate alone gives. A rate that has been tried is not tried again."""
+    name, file = kind.main_metric, job.folder / _TRIED_FILE
+    cost = kind.metric(name).cost
+    tried: dict[str, Any] = {"scores": [], "seconds": 0.0}
+    tried |= read_record(file, FORMAT) if file.exists() else {}
+    scores: list[float | None] = tried["scores"]
+    for rate in options.rates[len(scores) :]:
+        try:
+            finetuning, history = _finetune(model, kind, replace(options, rate=rate), job, True)
+            score = finetuning.outcome("validation", prunes=False).scores()[name]
+            if cost(score) < min(map(cost, scores), default=math.inf):
+                _save(finetuning.outcome(job.stage.settings["split"]), kind, job.folder)
+            tried["seconds"] += history.seconds
+        except (Diverged, FloatingPointError):
+            score = None
+        discard_checkpoints(job.folder)  # First, or the next rate could resume from them.
+        scores.append(score)
+        write_record(file, tried, FORMAT)
+    if all(score is None for score in scores):
+        raise Diverged("fine-tuning diverged at every rate")
+    best = min(range(len(scores)), key=lambda number: cost(scores[number]))
+    choice = {
+        "metric": name,
+        "rates": options.rates,
+        "scores": scores,
+        "chosen": options.rates[best],
+    }
+    Outcome.add_details(job.folder, {"rate_choice": choice})
+    history = History([], 0.0, tried["seconds"])
+    write_record(job.folder / progress.TRAINING_FILE, asdict(history), progress.FORMAT)

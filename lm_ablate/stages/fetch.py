@@ -1,0 +1,28 @@
+"""The stages that may need the network."""
+
+from lm_ablate.errors import InputError
+from lm_ablate.evals.data.task_files import fetch_task
+from lm_ablate.models.files import load_any, save
+from lm_ablate.stages.job import Job
+from lm_ablate.text.reading.sources import write_builtin, write_dataset
+
+TASK_FILES = "files"
+
+
+def download(job: Job) -> None:
+    if (corpus := job.stage.settings.get("corpus")) is None:
+        runtime = job.stage.runtime
+        data = job.eval_kind(runtime["kind"]).data(**runtime["data"])
+        try:
+            fetch_task(runtime["name"], data, job.folder / TASK_FILES)
+        except InputError as error:
+            raise InputError(f"{error}{runtime['advice']}") from error
+    elif "builtin" in corpus:
+        write_builtin(job.folder, **corpus)
+    else:
+        write_dataset(job.folder, **corpus)
+
+
+def import_model(job: Job) -> None:
+    model = load_any(job.stage.runtime["pretrained"])
+    save(model, job.folder)

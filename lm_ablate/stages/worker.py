@@ -1,0 +1,206 @@
+"""Running one stage in this process: own it, do it, and mark it done last of all."""
+
+import errno
+import logging
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from lm_ablate.errors import InputError
+from lm_ablate.plan.fingerprints import Fingerprints
+from lm_ablate.plan.stage import FORMAT, Stage, StageFolder
+from lm_ablate.stages import check, corpus, evaluate, fetch, pretrain, task
+from lm_ablate.stages.exits import Exit
+from lm_ablate.stages.job import Job
+from lm_ablate.stages.locks import HEARTBEAT_SECONDS, Lock
+from lm_ablate.stages.provenance import code_version, library_versions
+from lm_ablate.storage import PARTIAL_SUFFIX, read_record, write_record
+from lm_ablate.training import progress
+from lm_ablate.training.checkpoints import discard_checkpoints
+from lm_ablate.training.journal import Diverged
+from lm_ablate.training.machine import configure_process
+from lm_ablate.training.stopping import Stopped, ignore_signals, stop_at_once_on_signals
+
+_STAGE_CODE: dict[str, Callable[[Job], None]] = {
+    "download": fetch.download,
+    "import": fetch.import_model,
+    "task": task.read_task,
+    "tokenizer": corpus.make_tokenizer,
+    "store": corpus.make_store,
+    "text": corpus.read_text,
+    "overlap": task.measure_overlap,
+    "check": check.check_arm,
+    "pretrain": pretrain.pretrain,
+    "eval": evaluate.evaluate,
+}
+_MEETING_SECONDS = 1800  # For which other ranks wait on rank 0, whose imports may be slow.
+
+
+@dataclass(frozen=True)
+class Place:
+    """This process's part in a stage."""
+
+    gpu: bool = False
+    rank: int = 0
+    attempt: str = ""  # Shared by the ranks that were started together.
+    waits: bool = False  # Whether to wait for another owner, having no launcher that would.
+
+
+class _Warnings(logging.Handler):
+    """Kept with the stage, since nobody reads the log of one that went well."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def run_stage(stage: Stage, runs: Path, place: Place) -> int:
+    """Returns an `Exit`, or 128 plus the signal that stopped it. Takes over the process."""
+    folder = StageFolder(runs, stage.path)
+    lock = Lock(folder.folder, on_loss=lambda: os._exit(Exit.BUSY))
+    is_owner = False
+    try:
+        stop_at_once_on_signals()
+        if place.rank == 0:
+            is_ready = all(StageFolder(runs, need).is_done for need in stage.needs)
+            while (
+                is_ready and not folder.is_done and not (is_owner := lock.acquire()) and place.waits
+            ):
+                time.sleep(HEARTBEAT_SECONDS)  # The owner may be our own last try, on a dead node.
+            if not is_owner or folder.is_done:
+                _invite(stage, folder, place, go=False)
+                return Exit.DONE if folder.is_done else Exit.BUSY if is_ready else Exit.BLOCKED
+            _begin(stage, folder)
+            _invite(stage, folder, place, go=True)
+        if not _join(stage, folder, place):
+            return Exit.DONE
+        _run(stage, runs, place, lock)
+        return Exit.DONE
+    except Stopped as stop:
+        return 128 + stop.signal_number
+    except Exception as error:
+        ignore_signals()
+        return _record_failure(folder, error)
+    finally:
+        ignore_signals()
+        if is_owner:
+            lock.release()
+
+
+def _begin(stage: Stage, folder: StageFolder) -> None:
+    folder.forget("failed")
+    for litter in [*folder.folder.rglob(f"*{PARTIAL_SUFFIX}"), *folder.folder.glob(".meeting-*")]:
+        litter.unlink()
+    folder.write(
+        "stage",
+        {
+            "kind": stage.kind,
+            "label": stage.label,
+            "settings": stage.settings,
+            "parents": stage.parents,
+        },
+    )
+
+
+def _run(stage: Stage, runs: Path, place: Place, lock: Lock) -> None:
+    folder = StageFolder(runs, stage.path)
+    _write_output_to(folder.log)
+    warned = _Warnings()
+    logging.getLogger("lm_ablate").addHandler(warned)
+    configure_process(stage.runtime.get("trainer.threads", 1))
+    logging.info("%s: rank %d on %s", stage.label, place.rank, socket.gethostname())
+    started, cpu_started = time.monotonic(), time.process_time()
+    fingerprints = Fingerprints(runs)
+    fingerprints.require_unchanged(stage.inputs)
+    _STAGE_CODE[stage.kind](Job(stage, runs, place.gpu, place.rank))
+    fingerprints.require_unchanged(stage.inputs)
+    if place.rank > 0 or not lock.is_ours:
+        return
+    seconds = time.monotonic() - started
+    if (training := folder.folder / progress.TRAINING_FILE).exists():  # It counts earlier tries.
+        seconds = max(seconds, read_record(training, progress.FORMAT)["seconds"])
+    ignore_signals()
+    times = {
+        "seconds": round(seconds, 2),
+        "cpu_seconds": round(time.process_time() - cpu_started, 2),
+    }
+    details = {"libraries": library_versions(), "warnings": warned.messages}
+    folder.write("done", code_version() | times | details)
+    discard_checkpoints(folder.folder, keep=int(stage.runtime.get("trainer.keep_optimizer", False)))
+
+
+def _record_failure(folder: StageFolder, error: Exception) -> Exit:
+    with suppress(OSError):
+        traceback.print_exception(error)
+    with suppress(OSError):
+        if isinstance(error, InputError):
+            folder.mark_failed(str(error), "input")
+        elif isinstance(error, Diverged | FloatingPointError):
+            folder.mark_failed(str(error), "diverged")
+        elif folder.read("failed") is None:  # The first rank to fail has the cause.
+            folder.mark_failed(
+                "the disk is full" if _is_full(error) else f"{type(error).__name__}: {error}"
+            )
+    return Exit.DISK_FULL if _is_full(error) else Exit.FAILED
+
+
+def _is_full(error: BaseException | None) -> bool:
+    """torch reports a failed write as another error, raised while handling the first."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return True
+    return error is not None and _is_full(error.__context__)
+
+
+def _meeting_file(folder: StageFolder, place: Place) -> Path:
+    return folder.folder / f".meeting-{place.attempt}.json"
+
+
+def _invite(stage: Stage, folder: StageFolder, place: Place, go: bool) -> None:
+    """Tell the other ranks whether the stage is ours, and where to meet."""
+    if stage.devices * stage.nodes > 1:
+        host = (
+            os.environ.get("MASTER_ADDR", socket.gethostname()) if stage.nodes > 1 else "127.0.0.1"
+        )
+        with socket.create_server(("", 0)) as probe:
+            meeting = {"go": go, "host": host, "port": probe.getsockname()[1]}
+        write_record(_meeting_file(folder, place), meeting, FORMAT)
+
+
+def _join(stage: Stage, folder: StageFolder, place: Place) -> bool:
+    for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE"):
+        os.environ.pop(name, None)
+    if stage.devices * stage.nodes == 1:
+        return True
+    deadline = time.monotonic() + _MEETING_SECONDS
+    # Listing the folder makes an NFS client forget that the file was absent.
+    while _meeting_file(folder, place) not in folder.folder.glob(".meeting-*"):
+        if time.monotonic() > deadline:
+            raise TimeoutError("rank 0 never started")
+        time.sleep(0.05)
+    meeting = read_record(_meeting_file(folder, place), FORMAT)
+    node, local = divmod(place.rank, stage.devices)
+    # With LOCAL_RANK set, Lightning starts no processes of its own.
+    os.environ.update(
+        MASTER_ADDR=meeting["host"],
+        MASTER_PORT=str(meeting["port"]),
+        NODE_RANK=str(node),
+        LOCAL_RANK=str(local),
+    )
+    return bool(meeting["go"])
+
+
+def _write_output_to(log: Path) -> None:
+    with log.open("a") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.stdout = sys.stderr = os.fdopen(2, "w", 1, "utf-8", "backslashreplace", closefd=False)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", force=True)

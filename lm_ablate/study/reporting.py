@@ -1,0 +1,51 @@
+"""A study's report and its TensorBoard folder, from whatever has finished."""
+
+import os
+from pathlib import Path
+
+from lm_ablate.storage import folder_name
+from lm_ablate.study.manifest import Manifest
+from lm_ablate.training.progress import EVENTS_FOLDER
+
+
+def report_study(manifest: Manifest, out: Path) -> str:
+    """Write `results/STUDY`, and return the text for the terminal."""
+    from lm_ablate.report.formats.tensorboard import write_hparams
+    from lm_ablate.report.write import write_report
+    from lm_ablate.study.collect import collect_results
+
+    results = collect_results(manifest, out / "runs")
+    folder, logs = out / "results" / folder_name(manifest.name), _log_folder(manifest, out / "runs")
+    table = write_report(results, folder)
+    link_logs(manifest, out / "runs")
+    write_hparams(results, logs)
+    page = _short(folder / "report.html")
+    return f"{table.rstrip()}\n\nReport: {page}\nTensorBoard logs: {_short(logs)}"
+
+
+def link_logs(manifest: Manifest, runs: Path) -> None:
+    """Link `arm/seed/stage` to each stage's events, so that a shared stage is in both studies."""
+    root = _log_folder(manifest, runs)
+    wanted = {}
+    for cell in manifest.cells:
+        if cell.eval is None or cell.finetune_seed is not None:
+            name = "pretrain" if cell.eval is None else f"{cell.eval}-{cell.finetune_seed}"
+            link = root / folder_name(cell.arm) / f"seed{cell.seed}" / name
+            wanted[link] = os.path.relpath(runs / cell.stage / EVENTS_FOLDER, link.parent)
+    for link in root.glob("*/*/*"):
+        if link.is_symlink() and str(link.readlink()) != wanted.get(link):
+            link.unlink(missing_ok=True)
+    for link, target in wanted.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            link.symlink_to(target, target_is_directory=True)
+        except FileExistsError:
+            continue
+
+
+def _log_folder(manifest: Manifest, runs: Path) -> Path:
+    return runs / "tensorboard" / folder_name(manifest.name)
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,83 @@
+"""What finished searches found, and putting it to use."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from lm_ablate.config.study import Arm, Range, Search, Study
+from lm_ablate.config.tune_block import PRETRAIN, spaces_of, trial_count
+from lm_ablate.errors import InputError
+from lm_ablate.plan.graph import Plan
+from lm_ablate.plan.stage import Stage
+from lm_ablate.results import SearchResult
+from lm_ablate.storage import digest, read_record, write_record
+from lm_ablate.study.manifest import tuning_from
+
+FORMAT = 1
+TUNING_SEED = 1_000_000  # Far from the seeds that are reported, so that luck is not selected for.
+
+
+def scored_eval(target: str, arm: Arm, search: Search) -> tuple[str, str]:
+    """The eval and the metric by which a target's settings are chosen."""
+    if target == PRETRAIN:
+        name, _, metric = search.metric.partition(".")
+        return name, metric
+    return target, arm.settings[f"evals.{target}.metrics"][0]
+
+
+def score_stage(
+    plan: Plan,
+    arm: Arm,
+    model: Stage,
+    name: str,
+    trial: dict | None = None,
+    revision: int | None = None,
+) -> Stage:
+    finetune_seed = 0 if arm.is_finetuned_on(name) else None
+    return plan.evaluate(arm, TUNING_SEED, model, name, finetune_seed, None, trial or {}, revision)
+
+
+def search_file(scratch: Plan, arm: Arm, target: str, space: dict[str, Range]) -> Path:
+    """Keyed like a stage, so that a change to the arm, its data or the space is a new search.
+
+    The stages that are added to `scratch` only serve to make that key.
+    """
+    search = scratch.study.search
+    assert search is not None
+    name, metric = scored_eval(target, arm, search)
+    # A kind's revision also rises for a metric that is new, which leaves this search as it was.
+    revision = arm.kind_of(name).metric(metric).revision
+    untuned = score_stage(scratch, arm, scratch.pretrain(arm, TUNING_SEED), name, None, revision)
+    ranges = {key: asdict(each) for key, each in space.items()}
+    how = [search.sampler, search.prune, search.parallel, trial_count(space, search), metric]
+    return scratch.study.runs / "tuning" / f"{digest([untuned.key, ranges, how])}.json"
+
+
+def save_tuning(file: Path, tuning: SearchResult) -> None:
+    write_record(file, asdict(tuning), FORMAT)
+
+
+def with_searched_settings(
+    study: Study, *, required: bool = True
+) -> tuple[Study, list[SearchResult]]:
+    if study.search is None:
+        return study, []
+    scratch = Plan(study)
+    scratch.read_inputs()
+    arms, tunings = [], []
+    for arm in study.arms:
+        if TUNING_SEED in study.seeds_of(arm):
+            raise InputError(
+                f"Arm '{arm.name}' would report seed {TUNING_SEED}, which tuning uses."
+            )
+        for target, space in spaces_of(arm, study.search).items():
+            if (file := search_file(scratch, arm, target, space)).exists():
+                tunings.append(replace(tuning_from(read_record(file, FORMAT)), arm=arm.name))
+                arm = arm.with_settings(tunings[-1].best)
+            elif required:
+                raise InputError(
+                    f"The study has a `tune` block, and arm '{arm.name}' has not been tuned with "
+                    "these settings. Run `lm-ablate tune` with the same arguments first."
+                )
+        arms.append(arm)
+    note = "Each arm uses the best settings of its own search, on seeds that the search never used."
+    return replace(study, arms=arms, notes=study.notes + [note] * bool(tunings)), tunings

@@ -1,0 +1,100 @@
+"""A corpus: files, read as a stream of documents of bounded size."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from lm_ablate.errors import InputError, require_choice
+from lm_ablate.text.reading.files import find_files, first_bytes, is_binary, is_parquet
+from lm_ablate.text.reading.formats import FORMATS, read_paragraphs
+from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS, split_sentences
+from lm_ablate.text.units import without_marks
+
+log = logging.getLogger(__name__)
+
+
+def find_corpus_files(
+    patterns: Sequence[str], encoding: str = "utf-8", key: str = "corpus"
+) -> list[Path]:
+    readable = []
+    for file in find_files(patterns, f"{key}.path"):
+        if is_binary(file, encoding) and not is_parquet(file):
+            _refuse_unmarked_utf16(file, key)
+            log.warning("Skipping %s: it is neither text nor Parquet.", file)
+        elif file.stat().st_size:
+            readable.append(file)
+    if not readable:
+        raise InputError(f"{key}.path: '{', '.join(patterns)}' holds no text.")
+    return readable
+
+
+def _refuse_unmarked_utf16(file: Path, key: str) -> None:
+    """Its zero bytes make it look binary, and skipping it would lose text."""
+    for encoding in ("utf-16-le", "utf-16-be"):
+        words = "".join(first_bytes(file).decode(encoding, "replace").split())
+        if words.isprintable() and sum(map(str.isascii, words)) > len(words) / 2:
+            raise InputError(
+                f"{file} looks like UTF-16 without a byte-order mark. "
+                f"Set {key}.encoding={encoding}."
+            )
+
+
+@dataclass(frozen=True)
+class Corpus:
+    files: Sequence[Path]
+    format: str = "auto"
+    documents: str = "file"  # What ends a document in plain text: file, line or blank_line.
+    field: str = "text"
+    encoding: str = "utf-8"
+    # A longer document is cut at a sentence's end. That bounds memory, and keeps one novel from
+    # filling a whole lane or the whole held-out set.
+    document_chars: int = 50_000
+    phrase_marks: Sequence[str] = ()  # What opens and what closes an annotated phrase.
+
+    def __post_init__(self) -> None:
+        require_choice("corpus.format", self.format, FORMATS)
+        require_choice("corpus.documents", self.documents, ("file", "line", "blank_line"))
+        if len(self.phrase_marks) not in (0, 2) or not all(map(str.strip, self.phrase_marks)):
+            raise InputError("corpus.phrase_marks needs an opening and a closing mark.")
+        if self.document_chars < 1:
+            raise InputError(f"corpus.document_chars is {self.document_chars}; the least is 1.")
+
+    def __iter__(self) -> Iterator[list[str]]:
+        """Each document as its sentences."""
+        is_empty = True
+        for file in self.files:
+            for document in self._documents_of(file):
+                if self.phrase_marks:
+                    document = without_marks(document, self.phrase_marks, file)
+                if document:
+                    is_empty = False
+                    yield document
+        if is_empty:
+            raise InputError(
+                f"corpus.path: there is no text in {', '.join(map(str, self.files[:3]))}."
+            )
+
+    def _documents_of(self, file: Path) -> Iterator[list[str]]:
+        paragraphs = read_paragraphs(file, self.format, self.documents, self.field, self.encoding)
+        document: list[str] = []
+        size = 0
+        for paragraph in chain(paragraphs, [None]):
+            for sentence in [None] if paragraph is None else split_sentences(paragraph):
+                is_full = size >= self.document_chars and not self._is_in_phrase(document)
+                if document and (sentence is None or is_full):
+                    yield document
+                    document, size = [], 0
+                if sentence:
+                    document.append(sentence)
+                    size += len(sentence)
+
+    def _is_in_phrase(self, document: list[str]) -> bool:
+        if not self.phrase_marks:
+            return False
+        (opening, closing), text = self.phrase_marks, "".join(document)
+        if len(text) > 2 * self.document_chars + MAX_SENTENCE_CHARS:
+            return False  # The mark is never closed, which `without_marks` reports.
+        opened = text.count(opening)
+        return opened % 2 == 1 if opening == closing else opened > text.count(closing)

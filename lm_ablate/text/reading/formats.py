@@ -1,0 +1,214 @@
+"""Corpus file formats. Each reader yields paragraphs, and None where a document ends."""
+
+import html
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, dropwhile, islice, takewhile
+from pathlib import Path
+
+from lm_ablate.errors import InputError, suggestion
+from lm_ablate.text.reading.files import MAX_LINE_CHARS, content_suffix, is_parquet, read_lines
+from lm_ablate.text.reading.sentences import HAN
+
+FORMATS = ("auto", "text", "jsonl", "parquet", "wikiextractor", "wikitext", "gutenberg")
+Paragraphs = Iterator[str | None]
+
+_MAX_PARAGRAPH_CHARS = 1_000_000
+_GUTENBERG_START = re.compile(r"\*\*\* ?START OF (THE|THIS) PROJECT GUTENBERG", re.IGNORECASE)
+_GUTENBERG_END = re.compile(r"(\*\*\* ?)?END OF (THE |THIS )?PROJECT GUTENBERG", re.IGNORECASE)
+_WIKITEXT_TITLE = re.compile(r" ?= [^=].* =\s*$")
+_WIKITEXT_JOINER = re.compile(r" @([-,.])@ ")
+_STRAY_TAG = re.compile(r"</?(?:br|ref|nowiki|templatestyles|onlyinclude)\b[^<>]*>")
+_WRAP_INSIDE_CHINESE = re.compile(rf"\n(?<=[{HAN}\u3001-\u303f\uff01-\uff5e]\n)(?=[^\x00-\x7f])")
+
+
+def read_paragraphs(
+    path: Path, format: str, documents: str, field: str, encoding: str
+) -> Paragraphs:
+    if format == "auto":
+        format = _detect_format(path, encoding)
+    if format == "parquet":
+        return _rows(_parquet_texts(path, field))
+    if format == "jsonl":
+        return _rows(_jsonl_texts(path, field, encoding))
+    lines = _whole_words(read_lines(path, encoding, "corpus", _MAX_PARAGRAPH_CHARS))
+    if format == "wikiextractor":
+        return _wikiextractor(lines)
+    if format == "wikitext":
+        return _wikitext(lines)
+    if format == "gutenberg":
+        return _gutenberg(lines, path, documents)
+    return _plain(lines, documents)
+
+
+def _whole_words(lines: Iterable[str]) -> Iterator[str]:
+    """Move the cuts between the parts of a very long line back to a space."""
+    carried = ""
+    for line in lines:
+        is_part = len(line) >= _MAX_PARAGRAPH_CHARS and not line.endswith("\n")
+        line, carried = carried + line, ""
+        if is_part and (stop := line.rfind(" ", -1000) + 1):
+            line, carried = line[:stop], line[stop:]
+        yield line
+    if carried:
+        yield carried
+
+
+def _detect_format(path: Path, encoding: str) -> str:
+    if is_parquet(path):
+        return "parquet"
+    suffix = content_suffix(path)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return "jsonl"
+    if suffix in (".csv", ".tsv", ".html", ".xml", ".pdf"):
+        raise InputError(
+            f"{path}: a {suffix} file is not a corpus format. Leave it out of corpus.path, or "
+            "set corpus.format=text to read it as it stands, markup included."
+        )
+    start = list(islice(filter(str.strip, read_lines(path, encoding, "corpus", 10_000)), 200))
+    first = start[0] if start else ""
+    if first.startswith("<doc "):
+        return "wikiextractor"
+    if re.match(r'\[?\s*\{\s*"[^"]*"\s*:', "".join(start[:3]).lstrip()):
+        return "jsonl"
+    if _WIKITEXT_TITLE.match(first):
+        return "wikitext"
+    return "gutenberg" if any(map(_GUTENBERG_START.match, start)) else "text"
+
+
+def _plain(lines: Iterable[str], documents: str) -> Paragraphs:
+    """Lines up to a blank one form a paragraph, which undoes hard wrapping."""
+    held: list[str] = []
+    size = 0
+    for line in chain(lines, ["\n"]):
+        text = line.strip()
+        if text:
+            held.append(text)
+            size += len(text)
+        ends_line = documents == "line" and line.endswith("\n")
+        if held and (ends_line or not text or size > _MAX_PARAGRAPH_CHARS):
+            paragraph = "\n".join(held)
+            yield paragraph if paragraph.isascii() else _WRAP_INSIDE_CHINESE.sub("", paragraph)
+            held, size = [], 0
+        if ends_line or (documents == "blank_line" and not text):
+            yield None
+
+
+def _gutenberg(lines: Iterator[str], path: Path, documents: str) -> Paragraphs:
+    """Each book in the file, without its header and licence."""
+    has_book = False
+    while any(map(_GUTENBERG_START.match, lines)):
+        has_book = True
+        yield from _plain(takewhile(lambda line: not _GUTENBERG_END.match(line), lines), documents)
+        yield None
+    if not has_book:
+        raise InputError(f"{path} has no '*** START OF THE PROJECT GUTENBERG' line.")
+
+
+def _wikiextractor(lines: Iterable[str]) -> Paragraphs:
+    title: str | None = None  # Held back, so that an article which is only a title is dropped.
+    expects_title = False
+    for line in lines:
+        if line.startswith(("<doc ", "</doc>")):
+            title, expects_title = None, True
+            yield None
+        elif text := _STRAY_TAG.sub(" ", html.unescape(line)).strip():
+            if expects_title:
+                title, expects_title = text, False
+                continue
+            if title:
+                yield title
+                title = None
+            yield text
+
+
+def _wikitext(lines: Iterable[str]) -> Paragraphs:
+    # A formula can look like a title. Real titles follow a blank line, in copies that have any.
+    has_blanks = after_blank = False
+    for line in lines:
+        if line.strip():
+            if _WIKITEXT_TITLE.match(line) and (after_blank or not has_blanks):
+                yield None
+            yield _WIKITEXT_JOINER.sub(r"\1", line).strip("= \n")
+        after_blank = not line.strip()
+        has_blanks |= after_blank
+
+
+def _rows(texts: Iterator[str]) -> Paragraphs:
+    """A row is a document, except in WikiText, whose tables hold one line per row."""
+    texts = dropwhile(lambda text: not text.strip(), texts)
+    first = next(texts, "")
+    if _WIKITEXT_TITLE.match(first):
+        yield from _wikitext(chain([first], texts))
+        return
+    for text in chain([first], texts):
+        yield from _row_paragraphs(text)
+        yield None
+
+
+def _row_paragraphs(text: str) -> Paragraphs:
+    # JSON can hold half a surrogate pair, which no tokenizer accepts.
+    return _plain(text.encode(errors="replace").decode().splitlines(), "file")
+
+
+def _jsonl_texts(path: Path, field: str, encoding: str) -> Iterator[str]:
+    for place, row in _json_values(path, encoding):
+        if isinstance(row, str):
+            yield row
+        elif not isinstance(row, dict):
+            raise InputError(f"{place}: expected a JSON object or a text.")
+        elif field not in row:
+            raise InputError(f"{place}: no '{field}'; set corpus.field.{suggestion(field, row)}")
+        else:
+            yield _as_text(row[field], field, place)
+
+
+def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, object]]:
+    """One to a line, or else one list or indented object, which has to be read whole."""
+    lines = enumerate(read_lines(path, encoding, "corpus"), start=1)
+    for count, (number, line) in enumerate(each for each in lines if each[1].strip()):
+        is_whole_file = count == 0 and (line.lstrip().startswith("[") or line.strip() == "{")
+        parts, size = [line], len(line)
+        while is_whole_file and size < MAX_LINE_CHARS and (more := next(lines, None)):
+            parts.append(more[1])
+            size += len(more[1])
+        place = f"{path}, line {number}"
+        if size >= MAX_LINE_CHARS:
+            raise InputError(
+                f"{place}: one JSON value is longer than {MAX_LINE_CHARS:,} characters. Write "
+                "one document to a line."
+            )
+        try:
+            value = json.loads("".join(parts))
+        except (ValueError, RecursionError) as error:
+            place = f"{path}, line {number + (getattr(error, 'lineno', 1) - 1) * is_whole_file}"
+            cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
+            raise InputError(
+                f"{place}: expected one JSON object per line, or one list of them ({cause})."
+            ) from error
+        if is_whole_file and isinstance(value, list):
+            yield from ((f"{path}, item {n}", item) for n, item in enumerate(value, start=1))
+        else:
+            yield place, value
+
+
+def _parquet_texts(path: Path, field: str) -> Iterator[str]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        columns = file.schema_arrow.names
+        if field not in columns:
+            raise InputError(f"{path}: no '{field}'; set corpus.field.{suggestion(field, columns)}")
+        for batch in file.iter_batches(256, columns=[field], use_threads=False):
+            yield from (_as_text(text, field, str(path)) for text in batch[field].to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is not a whole Parquet file: {error}") from error
+
+
+def _as_text(value: object, field: str, place: str) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    raise InputError(f"{place}: '{field}' holds {type(value).__name__}, not text.")

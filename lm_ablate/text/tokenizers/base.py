@@ -1,0 +1,165 @@
+"""What the rest of the package asks of a tokenizer, and our SentencePiece one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+import sentencepiece
+from numpy.typing import NDArray
+
+from lm_ablate.errors import InputError
+from lm_ablate.storage import atomic_file, read_record, write_record
+
+FORMAT = 1
+RECORD_FILE = "tokenizer_record.json"
+WORD_MARK = "▁"
+UNKNOWN = "<unk>"
+_UNTRAINED = "The tokenizer has not been trained yet."
+
+
+@dataclass(frozen=True)
+class Specials:
+    """Ids that the pipeline inserts. Text never encodes to them, even if it spells `<mask>`."""
+
+    pad: int
+    mask: int
+    cls: int
+    sep: int
+    eod: int  # Ends each document of a corpus.
+
+
+class Tokenizer(ABC):
+    vocab_size: int  # Specials included.
+    specials: Specials
+    # What to put before a sentence so that it encodes as it does in running text.
+    sentence_prefix = ""
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
+        """Each text's ids, without specials."""
+
+    @abstractmethod
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids, and for each the non-empty range of characters in `text` that it came from.
+
+        A range leaves out leading spaces, unless the token is nothing else. Tokens that share
+        a character (bytes, a ligature's letters) share its range.
+        """
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def pieces(self) -> list[str]:
+        """Every id's text in SentencePiece's spelling: `▁` before a word, `<0xE4>` for a byte."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write what `load_tokenizer` reads."""
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0].tolist()
+
+    def unknown_ids(self) -> list[int]:
+        return [number for number, piece in enumerate(self.pieces()) if piece in (UNKNOWN, "[UNK]")]
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """Any SentencePiece model. Specials that it lacks as control symbols get ids after its own."""
+
+    MODEL_FILE = "tokenizer.model"
+
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model, num_threads=1)
+        self._added: list[str] = []
+        self.specials = Specials(*(self._special_id(f"<{f.name}>") for f in fields(Specials)))
+        self.vocab_size = len(self._processor) + len(self._added)
+
+    @classmethod
+    def from_file(cls, path: Path) -> "SentencePieceTokenizer":
+        try:
+            return cls(path.read_bytes() or b"?")
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(f"tokenizer.path: {path} is not a SentencePiece model.") from error
+
+    def _special_id(self, piece: str) -> int:
+        found: int = self._processor.piece_to_id(piece)
+        if self._processor.is_control(found):
+            return found
+        self._added.append(piece)
+        return len(self._processor) + len(self._added) - 1
+
+    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
+        return self._processor.encode_as_numpy(list(texts)) if texts else []
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoded = self._processor.encode_as_offset_mapping(text)
+        ids, offsets = list(encoded["ids"]), list(encoded["offsets"])
+        for number, (start, stop) in enumerate(offsets):
+            # `▁f` before the rest of the ligature `ﬁ` is given the space alone.
+            if text[start:stop].isspace() and self._processor.decode([ids[number]]).strip():
+                offsets[number] = stop, stop
+        return ids, tidy_offsets(text, offsets)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._processor.decode([int(i) for i in ids if i < len(self._processor)])
+
+    def pieces(self) -> list[str]:
+        return self._processor.id_to_piece(list(range(len(self._processor)))) + self._added
+
+    def save(self, folder: Path) -> None:
+        with atomic_file(folder / self.MODEL_FILE) as file:
+            file.write(self.model)
+        write_record(folder / RECORD_FILE, {"kind": "sentencepiece"}, FORMAT)
+
+
+class UntrainedTokenizer(Tokenizer):
+    """Stands for a tokenizer of which only the size is known."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size, self.specials = vocab_size, Specials(*range(5))
+
+    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
+        raise RuntimeError(_UNTRAINED)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        raise RuntimeError(_UNTRAINED)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        raise RuntimeError(_UNTRAINED)
+
+    def pieces(self) -> list[str]:
+        raise RuntimeError(_UNTRAINED)
+
+    def save(self, folder: Path) -> None:
+        """There is nothing to it but its size."""
+
+
+def tidy_offsets(text: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Make raw offsets keep the promise of `Tokenizer.encode_with_offsets`."""
+    tidy = []
+    for start, stop in offsets:
+        if start == stop:  # Only the last piece of a character covers it.
+            start = min(start, len(text) - 1)
+            stop = start + 1
+        while start < stop - 1 and text[start].isspace():
+            start += 1
+        tidy.append((start, stop))
+    return tidy
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    record = read_record(folder / RECORD_FILE, FORMAT)
+    if record["kind"] == "sentencepiece":
+        return SentencePieceTokenizer.from_file(folder / SentencePieceTokenizer.MODEL_FILE)
+    # Both import this module.
+    from lm_ablate.text.tokenizers.hugging_face import HuggingFaceTokenizer
+    from lm_ablate.text.tokenizers.words import WordTokenizer
+
+    if record["kind"] == "words":
+        return WordTokenizer(record["words"], record["lowercase"])
+    definition = (folder / HuggingFaceTokenizer.MODEL_FILE).read_text(encoding="utf-8")
+    return HuggingFaceTokenizer(definition, Specials(**record["specials"]))

@@ -1,0 +1,123 @@
+"""An imported model's own tokenizer, run by Hugging Face's `tokenizers` package."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_ablate.errors import InputError, missing_extra
+from lm_ablate.storage import write_record, write_text
+from lm_ablate.text.tokenizers.base import (
+    FORMAT,
+    RECORD_FILE,
+    WORD_MARK,
+    Specials,
+    Tokenizer,
+    tidy_offsets,
+)
+
+# Byte-level vocabularies print each byte as itself if they can, and the rest from U+0100 on.
+_PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTED} | {
+    chr(0x100 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*_PRINTED}))
+}
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """`definition` is the content of a `tokenizer.json`."""
+
+    KIND = "huggingface"
+    MODEL_FILE = "tokenizer.json"
+
+    def __init__(self, definition: str, specials: Specials) -> None:
+        self.definition, self.specials = definition, specials
+        self._original = parse_definition(definition)
+        self.vocab_size = max(self._original.get_vocab().values()) + 1
+        parts = json.loads(definition)
+        self._is_byte_level = "ByteLevel" in json.dumps(parts["pre_tokenizer"])
+        self._continuation = parts["model"].get("continuing_subword_prefix")
+        self._encoder = parse_definition(json.dumps(_text_only(parts, specials)))
+        if self.encode("a a") != self.encode("a") * 2:  # GPT-2 marks no word at a text's start.
+            self.sentence_prefix = " "
+
+    @classmethod
+    def from_transformers(cls, theirs: Any, rows: int) -> "HuggingFaceTokenizer":
+        """For a model with `rows` embeddings. Specials that it lacks get ids after those."""
+        if not hasattr(theirs, "backend_tokenizer"):
+            raise InputError(f"{type(theirs).__name__} has no tokenizer.json form to import.")
+        backend = parse_definition(theirs.backend_tokenizer.to_str())
+        if (size := backend.get_vocab_size()) > rows:
+            raise InputError(f"The tokenizer has {size} pieces, but the model has only {rows}.")
+        ids = {role: getattr(theirs, f"{role}_token_id") for role in ("pad", "mask", "cls", "sep")}
+        if lacking := [role for role, found in ids.items() if found is None]:
+            unused = [f"<|unused {number}|>" for number in range(size, rows)]
+            backend.add_special_tokens(unused + [f"<|{role}|>" for role in lacking])
+            ids |= {role: backend.token_to_id(f"<|{role}|>") for role in lacking}
+        # XLNet has a token for a document's end, GPT-2 uses its EOS, and BERT only has SEP.
+        ends = (backend.token_to_id("<eod>"), theirs.eos_token_id, ids["sep"])
+        return cls(backend.to_str(), Specials(**ids, eod=next(e for e in ends if e is not None)))
+
+    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
+        # One by one: the batch call starts a pool of threads, which does not survive a fork.
+        return [np.array(self._encoder.encode(text).ids, np.int32) for text in texts]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoded = self._encoder.encode(text)
+        return encoded.ids, tidy_offsets(text, encoded.offsets)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._original.decode([int(i) for i in ids])
+
+    def pieces(self) -> list[str]:
+        names = (self._original.id_to_token(i) or "<unused>" for i in range(self.vocab_size))
+        return [self._spelling(name) for name in names]
+
+    def _spelling(self, name: str) -> str:
+        if self._is_byte_level and all(character in _BYTES for character in name):
+            data = bytes(_BYTES[character] for character in name)
+            text = data.decode(errors="surrogateescape").replace(" ", WORD_MARK)
+            return re.sub("[\udc80-\udcff]", lambda m: f"<0x{ord(m[0]) & 0xFF:02X}>", text)
+        if not self._continuation or re.fullmatch(r"\W", name):  # WordPiece cuts at punctuation.
+            return name
+        is_later = name.startswith(self._continuation)
+        return name.removeprefix(self._continuation) if is_later else WORD_MARK + name
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / self.MODEL_FILE, self.definition)
+        record = {"kind": self.KIND, "specials": asdict(self.specials)}
+        write_record(folder / RECORD_FILE, record, FORMAT)
+
+
+def parse_definition(definition: str) -> Any:
+    try:
+        import tokenizers
+    except ImportError as error:
+        raise missing_extra("An imported tokenizer", "hf") from error
+    return tokenizers.Tokenizer.from_str(definition)
+
+
+def _text_only(parts: dict[str, Any], specials: Specials) -> dict[str, Any]:
+    """A definition that adds and cuts nothing, and whose specials no text can spell.
+
+    They are renamed, since a unigram model finds `<mask>` among its pieces whatever it is told.
+    """
+    model, added = parts["model"], parts["added_tokens"]
+    hidden = {token["id"] for token in added if token["special"]} | set(astuple(specials))
+
+    def renamed(name: str, number: int) -> str:
+        return f"\U0010ffff {name}" if number in hidden else name
+
+    if model["type"] == "Unigram":
+        model["vocab"] = [[renamed(name, i), s] for i, (name, s) in enumerate(model["vocab"])]
+    else:
+        if (unknown := model.get("unk_token")) in model["vocab"]:
+            model["unk_token"] = renamed(unknown, model["vocab"][unknown])
+        model["vocab"] = {renamed(name, i): i for name, i in model["vocab"].items()}
+    for token in added:
+        token["content"] = renamed(token["content"], token["id"])
+    return parts | dict.fromkeys(["truncation", "padding", "post_processor"])

@@ -1,0 +1,123 @@
+"""On a real Slurm with two nodes. `.ci/slurm COMMAND` provides one."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests.search.test_tuning import searches
+from tests.workspace import XLNET, Workspace, largest_gap, wait_until
+
+pytestmark = pytest.mark.slurm
+
+SETUP = "export MASTER_ADDR=127.0.0.1; echo set up for $SLURM_JOB_NAME"
+ON_SLURM = ["launcher=slurm", "trainer.accelerator=cpu", f"launcher.setup={SETUP}"] + [
+    f"launcher.{stage}.{setting}"
+    for stage in ("prepare", "pretrain", "finetune")
+    for setting in ("cpus=1", "memory_gb=1", "minutes=10")
+]
+OWN_OBJECTIVE = "from lm_ablate import MaskedLM\n\nclass Own(MaskedLM):\n    pass\n"
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def queue():
+    return slurm("squeue", "--noheader", "--array", "--format=%i").split()
+
+
+def wait_for_the_queue(seconds=900):
+    wait_until(lambda: not queue(), seconds, every=0.5)
+
+
+@pytest.fixture(autouse=True)
+def empty_queue():
+    assert not queue(), "these tests need a Slurm of their own"
+    yield
+    if jobs := queue():
+        slurm("scancel", *jobs)
+        wait_for_the_queue()
+
+
+def test_a_study_with_a_two_node_job_equals_the_local_one(here, tmp_path):
+    text = f"""
+        launcher.max_jobs: 2
+        arms:
+          spread: {{{XLNET}, trainer.nodes: 2}}
+          own: {{objective: 'own.py:Own'}}
+          hot: {{train.rate: 1e30}}
+        """
+    local = Workspace(tmp_path / "local")
+    for workspace in (here, local):
+        workspace.write("own.py", OWN_OBJECTIVE)
+    words = ["run", here.study(text), *ON_SLURM]
+    assert "Submitted" in here.run(*words).output
+    jobs = queue()
+    assert "Nothing to submit" in here.run(*words).output
+    assert set(queue()) <= set(jobs)
+    assert not here.done("pretrain") and " 0 queued" not in here.run("status").output
+    described = slurm("scontrol", "show", "job")
+    assert re.search(r"NumNodes=2", described) and "ArrayTaskThrottle=2" in described
+    assert len({job.split("_")[0] for job in jobs if "_" in job}) >= 3  # Six evals, in threes.
+    here.write("own.py", "raise SystemExit('edited after submission')")
+
+    local.run("run", local.study(text.replace("nodes", "devices")), status=1)
+    wait_for_the_queue()
+    assert here.report("scores.csv") == local.report("scores.csv"), here.failures()
+    assert {arm for arm, *_ in here.scores()} == {"spread", "own"}
+    assert "hot, seed 0: the loss was NaN" in here.run("status").output
+    (snapshot,) = here.folder.glob("runs/code/*")
+    assert str(snapshot) in (here.stage("hot, seed 0") / "log.txt").read_text()
+    logs = "".join(file.read_text() for file in here.folder.glob("runs/slurm/logs/*.out"))
+    assert "set up for study-pretrain" in logs
+
+
+def test_a_tuning_goes_on_by_itself_and_equals_the_local_one(here, tmp_path):
+    text = "tune: {trials: 2, parallel: 1, space: {train.rate: {low: 1e-4, high: 1e-1, log: yes}}}"
+    here.run("tune", here.study(text), *ON_SLURM)
+    local = Workspace(tmp_path / "local")
+    local.run("tune", local.study(text))
+    wait_for_the_queue()
+    assert searches(here) == searches(local) != {}, here.run("status").output
+
+
+def test_cancel_empties_the_queue_and_marks_nothing_as_failed(here):
+    here.run("run", here.study("seeds: 4"), *ON_SLURM)
+    here.run("cancel", "study")
+    wait_for_the_queue()
+    assert "0 running, 0 queued, 0 failed" in here.run("status").output
+    assert not here.done("pretrain")
+
+
+def test_a_refusal_names_the_keys_to_change(here):
+    words = ["run", here.study(""), *ON_SLURM, "trainer.accelerator=gpu"]
+    errors = here.run(*words, status=2).errors
+    assert "trainer.accelerator=cpu" in errors and errors.count("Invalid generic resource") == 1
+
+
+SLOW_OBJECTIVE = """
+import os, time
+from lm_ablate import PermutationLM
+
+class Slow(PermutationLM):
+    def on_train_batch_start(self, *_):
+        if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
+            time.sleep(2)
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_times_out_is_requeued_and_ends_bit_identical(here, tmp_path):
+    local = Workspace(tmp_path / "local")
+    arm = XLNET.replace("plm", "'slow.py:Slow'")
+    for workspace in (here, local):
+        workspace.write("slow.py", SLOW_OBJECTIVE)
+        study = workspace.study(f"arms: {{a: {{{arm}, backbone.dropout: 0.1}}}}")
+    limit = ["launcher.pretrain.minutes=2", "launcher.warning_seconds=30"]
+    here.run("run", study, "train.tokens=12800", "trainer.nodes=2", *ON_SLURM, *limit)
+    local.run("run", study, "train.tokens=12800", "trainer.devices=2")
+    wait_for_the_queue()
+    assert "Resuming at step" in (here.stage("a, seed 0") / "log.txt").read_text()
+    assert largest_gap(here.weights("a, seed 0"), local.weights("a, seed 0")) == 0
+    assert here.report("scores.csv") == local.report("scores.csv")

@@ -1,0 +1,135 @@
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+from tensorboard.summary import Writer
+
+from lm_ablate.report.formats.tensorboard import write_hparams
+from lm_ablate.report.write import write_report
+from lm_ablate.storage import folder_name
+from tests.report.programs import laptop_page, pdf_text, program, require, tensorboard_address
+from tests.report.studies import (
+    AWKWARD_NAMES,
+    XLNET_EVALS,
+    awkward_study,
+    grid_arms,
+    random_study,
+    xlnet_study,
+)
+
+pytestmark = pytest.mark.browser
+PATIENCE = 60_000  # milliseconds
+
+
+def race_means(results):
+    runs = [run for run in results.measurements if run.eval == "race"]
+    return {
+        arm.name: f"{np.mean([r.scores['accuracy'] for r in runs if r.arm == arm.name]):.2f}"
+        for arm in results.arms
+    }
+
+
+def test_the_page_holds_the_study_on_screen_and_on_paper(tmp_path):
+    results = xlnet_study(tmp_path / "runs", seeds=4)
+    write_report(results, tmp_path)
+    with laptop_page() as page:
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        assert requests == [page.url]
+        rows = page.locator("#scores table").first.locator("tbody tr").all()
+        for row, (name, mean) in zip(rows, race_means(results).items(), strict=True):
+            assert row.locator("th").inner_text() == name
+            assert f"{mean} ±" in row.locator("td").first.inner_text()
+        assert "better" in page.locator("#differences td.better").first.inner_text()
+        assert "worse" in page.locator("#differences td.worse").first.inner_text()
+        assert "diverged" in page.locator("#health").inner_text()
+        assert "at the edge of its range" in page.locator("#tuning").inner_text()
+        assert page.locator("figure svg").count() == 2
+        overflowing = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth).length"
+        assert page.locator("html, .scroll").evaluate_all(overflowing) == 0
+        page.pdf(path=tmp_path / "page.pdf", prefer_css_page_size=True)
+    printed = pdf_text(tmp_path / "page.pdf")
+    last_column = re.findall(r"\d\.\d{3} ± \d\.\d{3}$", printed, re.MULTILINE)
+    assert len(last_column) >= len(results.arms)
+    assert all(mean in printed for mean in race_means(results).values())
+
+
+def test_awkward_names_are_text_in_the_page_and_the_pdf_figures(tmp_path):
+    fonts = subprocess.run([program("fc-list"), ":lang=zh"], capture_output=True, check=True)
+    require(fonts.stdout, "A Chinese font")
+    write_report(awkward_study(tmp_path / "runs"), tmp_path)
+    with laptop_page() as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        assert tuple(page.locator("#scores tbody th").all_inner_texts()) == AWKWARD_NAMES
+        assert page.locator("b, i").count() == 0
+    figure = pdf_text(tmp_path / "figures" / "curves.pdf")
+    assert [name for name in AWKWARD_NAMES if name not in figure] == []
+
+
+def test_tensorboard_shows_the_arms_and_scores(tmp_path):
+    results, board = xlnet_study(tmp_path / "runs", seeds=1), tmp_path / "board"
+    write_hparams(results, board)
+    for run in results.pretrainings:
+        stage = tmp_path / "runs" / run.provenance.stage
+        writer = Writer(str(stage))
+        for point in run.curve:
+            writer.add_scalar("loss/train", point.train_loss, step=point.tokens * 1000)
+        writer.close()
+        (board / folder_name(run.arm) / f"seed{run.seed}" / "pretrain").symlink_to(stage)
+
+    with tensorboard_address(board) as address, laptop_page(1600, 1000) as page:
+        page.goto(f"{address}#scalars")
+        scalars = page.locator("tf-scalar-dashboard")
+        for run in results.pretrainings:
+            label = scalars.get_by_text(f"{folder_name(run.arm)}/seed0/pretrain")
+            expect(label.first).to_be_visible(timeout=PATIENCE)
+        expect(scalars.get_by_text("loss/train").first).to_be_visible(timeout=PATIENCE)
+        page.screenshot(path=tmp_path / "scalars.png")
+
+        page.goto(f"{address}#hparams")
+        rows = page.locator("tf-hparams-table-view vaadin-grid")
+        for arm in results.arms:
+            expect(rows.get_by_text(arm.name, exact=True)).to_be_visible(timeout=PATIENCE)
+        expect(rows.get_by_text("objective", exact=True)).to_be_visible(timeout=PATIENCE)
+        for run in results.measurements:
+            if run.eval == "race":
+                score = rows.get_by_text(f"{run.scores['accuracy']:.3f}", exact=True)
+                expect(score.first).to_be_attached(timeout=PATIENCE)
+        page.screenshot(path=tmp_path / "hparams.png")
+
+
+def compile_table(folder, packages="", body=r"\input{table}"):
+    (folder / "paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}{packages}"
+        rf"\begin{{document}}{body}\end{{document}}"
+    )
+    command = [program("pdflatex"), "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout
+    assert not re.search("Overfull|too large", done.stdout), done.stdout
+    return pdf_text(folder / "paper.pdf")
+
+
+@pytest.mark.parametrize(
+    "make", [xlnet_study, lambda folder: random_study(folder, grid_arms(), XLNET_EVALS)]
+)
+def test_the_latex_tables_compile_and_fit_the_page(tmp_path, make):
+    results = make(tmp_path / "runs")
+    write_report(results, tmp_path)
+    lines = compile_table(tmp_path).splitlines()
+    for name, mean in race_means(results).items():
+        assert any(line.strip().startswith(name) and mean in line for line in lines), name
+
+
+def test_awkward_names_compile_to_themselves(tmp_path):
+    fonts = subprocess.run([program("kpsewhich"), "c70gbsn.fd"], capture_output=True)
+    require(fonts.stdout, "LaTeX's Chinese font")
+    write_report(awkward_study(tmp_path / "runs"), tmp_path)
+    body = r"\begin{CJK}{UTF8}{gbsn}\input{table}\clearpage\end{CJK}"
+    text = compile_table(tmp_path, r"\usepackage{CJKutf8}", body)
+    # LaTeX's default font draws an underscore as a rule, and has only accents for ~ and ^.
+    text = re.sub(r"\s", "", text).translate(str.maketrans("˜ˆ", "~^"))
+    assert [name for name in AWKWARD_NAMES if re.sub(r"[\s_]", "", name) not in text] == []

@@ -11,6 +11,7 @@ evals:
   cloze: {passages: 3000, length: 64}
   likelihood: {bytes: 24000}
   context: {targets: 700}
+  relations: {train_examples: 4000}
   lambada: {test_examples: 2000}
   zorro: {test_examples: 2300}
   ner: {batch: 16, steps: 700, rate: [4.0e-4, 1.2e-3, 3.6e-3]}

@@ -1,4 +1,4 @@
-"""All that a report knows of a study, finished or not. It imports nothing else of ours below."""
+"""All that a report knows of a study, finished or not. The report reaches no further down."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -147,3 +147,7 @@ class StudyResults:
     tunings: tuple[SearchResult, ...] = ()
     notes: tuple[str, ...] = ()
     theory: tuple[Prediction, ...] = ()
+
+    def measured(self, arm: str, name: str) -> list[Measurement]:
+        """That arm's runs of that eval."""
+        return [run for run in self.measurements if (run.arm, run.eval) == (arm, name)]

@@ -31,9 +31,13 @@ def atomic_file(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
     with atomic_file(path, durable=durable) as file:
-        file.write(text.encode())
+        file.write(content)
+
+
+def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    write_bytes(path, text.encode(), durable=durable)
 
 
 def record_bytes(record: Mapping[str, Any], version: int) -> bytes:
@@ -43,8 +47,7 @@ def record_bytes(record: Mapping[str, Any], version: int) -> bytes:
 def write_record(
     path: Path, record: Mapping[str, Any], version: int, *, durable: bool = True
 ) -> None:
-    with atomic_file(path, durable=durable) as file:
-        file.write(record_bytes(record, version))
+    write_bytes(path, record_bytes(record, version), durable=durable)
 
 
 def read_record(path: Path, version: int) -> dict[str, Any]:

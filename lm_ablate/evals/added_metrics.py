@@ -23,6 +23,8 @@ _SOURCE = "_source_="
 
 
 def build_metrics(lines: Sequence[str]) -> dict[str, torchmetrics.Metric]:
+    if not lines:
+        return {}
     config = OmegaConf.from_dotlist([line for line in lines if not line.startswith(_SOURCE)])
     try:
         built = instantiate(config, _convert_="all")
@@ -65,6 +67,8 @@ def values_by_example(
     lines: Sequence[str], guesses: Tensor, targets: Tensor, groups: Sequence[str], inside: NDArray
 ) -> dict[str, NDArray[np.float64]]:
     """Jackknife pseudo-values of the examples `inside`, whose mean is the metric."""
+    if not lines:
+        return {}
     values = {}
     _, member, sizes = np.unique(np.array(groups)[inside], return_inverse=True, return_counts=True)
     for name, metric in build_metrics(lines).items():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lm_ablate.evals.data.examples import Example, TaskFolder
 from lm_ablate.text.encoding import Encoder
-from lm_ablate.text.store import RECORD_FILE, Split, TokenStore
+from lm_ablate.text.store import RECORD_FILE, Split, TokenStore, smoothed_log_probabilities
 from lm_ablate.text.stream import Indices, Stream
 from lm_ablate.text.tokenizers.base import Tokenizer
 
@@ -33,8 +33,7 @@ class EncodedText:
 
 def token_frequencies(tokens: NDArray[np.integer], tokenizer: Tokenizer) -> NDArray[np.float64]:
     """Log-probabilities from the scored text's own counts, which flatters them a little."""
-    smoothed = np.bincount(tokens, minlength=tokenizer.vocab_size) + 1.0
-    return np.log(smoothed / smoothed.sum())
+    return smoothed_log_probabilities(np.bincount(tokens, minlength=tokenizer.vocab_size))
 
 
 @dataclass(frozen=True)

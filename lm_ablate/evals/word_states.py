@@ -6,7 +6,7 @@ import numpy as np
 
 from lm_ablate.evals.batches import Numbers
 from lm_ablate.evals.data.examples import Example
-from lm_ablate.evals.inputs import Tokens
+from lm_ablate.evals.inputs import Tokens, framed_length
 from lm_ablate.objectives.base import Objective
 
 
@@ -16,7 +16,7 @@ class EncodedWords(NamedTuple):
     place: Numbers  # and where.
 
 
-def encode_words(model: Objective, example: Example, room: int) -> EncodedWords:
+def encode_words(model: Objective, example: Example, length: int) -> EncodedWords:
     """A word is read at its last token, where a causal model has seen it whole.
 
     A backward model has at the first. A word that the tokenizer drops takes its neighbour's.
@@ -29,6 +29,7 @@ def encode_words(model: Objective, example: Example, room: int) -> EncodedWords:
         tokens = np.searchsorted(np.maximum.accumulate(stops), word_starts, side="right")
     else:
         tokens = np.searchsorted(np.maximum.accumulate(starts), word_stops) - 1
+    room = length - framed_length([np.zeros(0, np.int32)])
     size = -(-len(ids) // -(-len(ids) // room))  # Of equal parts.
     part, place = np.divmod(tokens.clip(0, len(ids) - 1), size)
     parts = [np.array(ids[at : at + size], np.int32) for at in range(0, len(ids), size)]

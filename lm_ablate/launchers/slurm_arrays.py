@@ -49,9 +49,8 @@ def submit(launcher: Any, work: Work) -> str:
     slurm("sbatch", "--version")
     last = last_job_folder(runs, work.study, work.command)
     with _one_submission_at_a_time(runs):
-        active = active_jobs() - {
-            os.environ.get("SLURM_JOB_ID")
-        }  # A tuning's last job submits too.
+        # A tuning's last job submits too, and must not count itself.
+        active = active_jobs() - {os.environ.get("SLURM_JOB_ID")}
         queued = {s.path: _active_job(StageFolder(runs, s.path), active) for s in stages}
         # Only now, for a job may have finished its stage since the study was planned.
         new = [s for s in stages if not queued[s.path] and not StageFolder(runs, s.path).is_done]

@@ -40,14 +40,10 @@ CLASS_KEYS: dict[str, dict[str, type]] = {
     },
 }
 OPTIMIZER = "Optimization"
-_TARGETS = {
-    name: f"lm_ablate.{name}" for role in CLASS_KEYS.values() for name in (*role, OPTIMIZER)
-}
-_TARGETS |= {
-    name: f"lm_ablate.evals.finetune.heads.{name}"
-    for name in ("ClassificationHead", "BertSpanHead", "XLNetSpanHead")
-}
-del _TARGETS[FROM_CHECKPOINT]
+_EXPORTED = {*CLASS_KEYS["objective"], *CLASS_KEYS["backbone"], OPTIMIZER} - {FROM_CHECKPOINT}
+_TASK_HEADS = ("ClassificationHead", "BertSpanHead", "XLNetSpanHead")
+_TARGETS = {name: f"lm_ablate.{name}" for name in _EXPORTED}
+_TARGETS |= {name: f"lm_ablate.evals.finetune.heads.{name}" for name in _TASK_HEADS}
 
 
 def class_named(name: str, classes: Sequence[type] = ()) -> Any:

@@ -21,7 +21,7 @@ REVISIONS = {
 }
 
 # Released keys lack these at the top level and hold them below it, so this list is closed. A new
-# setting is declared with `neutral.added`, and never reaches a stage while it has its default.
+# setting is declared with `settings.added`, and never reaches a stage while it has its default.
 _UNKEYED_AT_THE_TOP: dict[str, Any] = {
     "eval_at": [],
     "targets.unit": "token",

@@ -16,7 +16,7 @@ from lm_ablate.report.formats.markdown import render_markdown
 from lm_ablate.report.formats.page import render_page
 from lm_ablate.report.formats.terminal import WIDTH, render_terminal
 from lm_ablate.results import StudyResults
-from lm_ablate.storage import atomic_file, write_record
+from lm_ablate.storage import write_bytes, write_record
 
 _NARROWEST = 40
 _NO_FONT = (
@@ -50,8 +50,7 @@ def write_report(results: StudyResults, folder: Path) -> str:
         if content is None:
             (folder / name).unlink(missing_ok=True)
             continue
-        with atomic_file(folder / name) as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+        write_bytes(folder / name, content.encode() if isinstance(content, str) else content)
     write_record(folder / "study.json", record, records.STUDY_FORMAT)
     lacks_font = any(drawing.pdf is None for drawing in drawings.values())
     width = max(shutil.get_terminal_size((WIDTH, 0)).columns, _NARROWEST)

@@ -15,7 +15,7 @@ from lm_ablate.models.user_code import UserClass
 from lm_ablate.plan.graph import Cell, Plan, checkpoint_shares
 from lm_ablate.plan.stage import study_folder
 from lm_ablate.results import ArmInfo, Prediction, Published, SearchResult, Trial
-from lm_ablate.storage import digest, parse_record, record_bytes, write_record
+from lm_ablate.storage import digest, parse_record, record_bytes, write_bytes
 
 FORMAT = 2
 
@@ -77,7 +77,7 @@ class Manifest:
         return cls(study.name, study.command, study.hold, [], [], [], _outline(plan), {})
 
     def save(self, runs: Path, file: str = "plan") -> None:
-        write_record(study_folder(runs, self.name) / f"{file}.json", asdict(self), FORMAT)
+        write_bytes(study_folder(runs, self.name) / f"{file}.json", self.as_bytes())
 
     def as_bytes(self) -> bytes:
         return record_bytes(asdict(self), FORMAT)

@@ -13,7 +13,7 @@ from lm_ablate.plan.keys import REVISIONS, stage_key
 from lm_ablate.plan.stage import FORMAT, MERGED, result_of, study_folder
 from lm_ablate.results import ArmInfo
 from lm_ablate.stages.outcomes import read_summary
-from lm_ablate.storage import atomic_file, parse_record
+from lm_ablate.storage import parse_record, write_bytes
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.packing import SUFFIX, Pack
 
@@ -120,13 +120,13 @@ def _take(pack: Pack, plan: Manifest, runs: Path) -> str:
         if (present := result_of(runs, path)) is None:
             added.add(path)
             for name, content in files.items():
-                _write(runs / MERGED / path / name, content)
+                write_bytes(runs / MERGED / path / name, content)
         elif summary := files.get(outcome.SUMMARY_FILE):
             scores = parse_record(summary, outcome.FORMAT, pack.source)["scores"]
             differing += scores != read_summary(present.folder)["scores"]
     for name, content in pack.searches.items():
         if not (runs / "tuning" / name).exists():
-            _write(runs / "tuning" / name, content)
+            write_bytes(runs / "tuning" / name, content)
     counted = {cell.stage for cell in pack.manifest.cells} & pack.results.keys()
     text = f"{pack.source}: added {len(counted & added)} of its {len(counted)} result(s)."
     if differing:
@@ -137,8 +137,3 @@ def _take(pack: Pack, plan: Manifest, runs: Path) -> str:
             "`report` the settings that include them."
         )
     return text
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic_file(path) as file:
-        file.write(content)

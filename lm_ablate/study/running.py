@@ -29,7 +29,7 @@ def run_study(study: Study, say: Say, part: Part = WHOLE) -> Ending:
         from lm_ablate.plan.preflight import check_arms
 
         check_arms(study.arms)
-    for line in [*study.all_notes, _count(plan, missing)]:
+    for line in [*study.all_notes, _count(plan, missing, part)]:
         say(line)
     plan.remember_fingerprints()
     manifest.save(study.runs)
@@ -57,8 +57,8 @@ def launch(study: Study, command: str, stages: list[Stage], then: Callable[[], s
     return Ending("", failures)
 
 
-def _count(plan: Plan, missing: list[Stage]) -> str:
-    study, undone = plan.study, len(plan.to_run())
+def _count(plan: Plan, missing: list[Stage], part: Part) -> str:
+    study, undone = plan.study, len(plan.to_run() if any(part) else missing)
     others = f" {undone - len(missing)} more are left to other parts." * (undone > len(missing))
     return (
         f"{study.name}: {len(study.arms)} arm(s), {study.seeds} seed(s), {len(plan.stages)} "

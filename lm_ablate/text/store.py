@@ -68,8 +68,7 @@ class Split:
         return counts
 
     def unigram_log_probabilities(self) -> NDArray[np.float64]:
-        smoothed = self.counts + 1.0
-        return np.log(smoothed / smoothed.sum())
+        return smoothed_log_probabilities(self.counts)
 
 
 class TokenStore:
@@ -113,6 +112,11 @@ class TokenStore:
 
     def unigram_log_probabilities(self) -> NDArray[np.float64]:
         return self.split("train").unigram_log_probabilities()
+
+
+def smoothed_log_probabilities(counts: NDArray[np.integer]) -> NDArray[np.float64]:
+    smoothed = counts + 1.0
+    return np.log(smoothed / smoothed.sum())
 
 
 def document_hash(text: str) -> int:

@@ -83,11 +83,13 @@ class SpanExtraction(FineTunedTask[SpanOptions, SpanHead, SpanWindow]):
 
     def predictions(self, head: SpanHead, states: States, batch: Batch) -> Tensor:
         """(windows, 5): the best span's first and last token in the window, its score, the null,
-        and the right span's loss."""
+        and with `with_loss` the right span's loss."""
         longest = self.options.answer_length or head.longest_answer
         given, firsts = _head_input(states, batch), batch.targets["firsts"]
         best = head.search(given, batch.targets["may_start"], longest)
-        losses = head.span_losses(given, *batch.targets["answers"].unbind(1))
+        losses = torch.zeros_like(best.scores)
+        if self.options.with_loss:
+            losses = head.span_losses(given, *batch.targets["answers"].unbind(1))
         found = [best.starts - firsts, best.ends - firsts, best.scores, best.nulls, losses]
         return torch.stack(found, 1)
 

@@ -19,7 +19,6 @@ from lm_ablate.evals.options import TaggingOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.word_states import encode_words
 
-_FRAME = 2  # CLS and SEP.
 _NO_WORD = -100
 
 
@@ -45,7 +44,7 @@ class Tagging(FineTunedTask[TaggingOptions, ClassificationHead, Tagged]):
     def items(self, examples: Sequence[Example]) -> list[Tagged]:
         numbers, items = {tag: number for number, tag in enumerate(self.labels)}, []
         for example in examples:
-            parts, part, places = encode_words(self.model, example, self.options.length - _FRAME)
+            parts, part, places = encode_words(self.model, example, self.options.length)
             labels = np.array([numbers[tag] for tag in example.answers])
             items += [
                 Tagged(parts[n], places[part == n], labels[part == n]) for n in np.unique(part)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_ablate.backbones.base import Memory, Problem
-from lm_ablate.evals.probes.passages import frame, predicting
+from lm_ablate.evals.probes.passages import frame, predicting, require_finite
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.parts.memory import LaneMemory
 from lm_ablate.objectives.parts.problems import make_problem
@@ -178,8 +178,7 @@ def _answers(model: Objective, questions: Sequence[Question]) -> list[Answer]:
         logits = model.logits(states[None, some])[0].float()
         losses.append(F.cross_entropy(logits, labels[some], reduction="none").cpu())
         guesses.append(logits.argmax(1).cpu())
-    if not (found := torch.cat(losses)).isfinite().all():
-        raise FloatingPointError("the model's loss is NaN or infinite")
+    require_finite(found := torch.cat(losses))
     sizes = scored.sum(1).tolist()
     rows = zip(found.split(sizes), torch.cat(guesses).split(sizes), strict=True)
     return [Answer(float(loss.sum()), guess.tolist()) for loss, guess in rows]

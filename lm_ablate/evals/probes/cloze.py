@@ -10,8 +10,8 @@ from lm_ablate.errors import InputError
 from lm_ablate.evals.material import EncodedText, Material
 from lm_ablate.evals.options import ClozeOptions
 from lm_ablate.evals.outcome import Outcome
-from lm_ablate.evals.probes.asking import predicts_in_turn, remember
-from lm_ablate.evals.probes.passages import frame, predicting
+from lm_ablate.evals.probes.asking import is_backward, predicts_in_turn, remember
+from lm_ablate.evals.probes.passages import frame, predicting, require_finite
 from lm_ablate.objectives.base import Objective
 from lm_ablate.storage import digest
 from lm_ablate.text.encoding import WORD_START
@@ -59,8 +59,7 @@ def score_cloze(model: Objective, options: ClozeOptions, material: Material) -> 
                 chained = torch.cat([at_once[:, :1], *later], 1)
         guesses += logits[:, 0].argmax(-1).tolist()
         found.append(torch.stack([each.sum(1) for each in (alone, at_once, chained)], 1).cpu())
-    if not (stacked := torch.cat(found)).isfinite().all():
-        raise FloatingPointError("the model's loss is NaN or infinite")
+    require_finite(stacked := torch.cat(found))
     losses, span_losses, chain_losses = stacked.double().numpy().T
 
     spans, flags = stream.read(gaps[:, None] + np.arange(SPAN))
@@ -114,8 +113,7 @@ def _remember(model: Objective, stream: Text, positions: Indices) -> Memory | No
     # A recurrent state has no length, and gets as much text as a window holds.
     reach = model.layout.length if model.backbone.is_sequential else model.backbone.mem_len
     steps = np.arange(reach, 0, -1)
-    is_backward = model.layout.direction == "backward"
-    before = positions[:, -1:] + steps if is_backward else positions[:, :1] - steps
+    before = positions[:, -1:] + steps if is_backward(model) else positions[:, :1] - steps
     return remember(model, _read(stream, before), reach)
 
 

@@ -15,7 +15,7 @@ from lm_ablate.evals.added_metrics import update_on_tokens
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import HeldoutOptions
 from lm_ablate.evals.outcome import Outcome
-from lm_ablate.evals.probes.passages import predicting
+from lm_ablate.evals.probes.passages import predicting, require_finite
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.parts.mean_loss import MeanLoss
 from lm_ablate.objectives.parts.memory import LaneMemory
@@ -51,8 +51,7 @@ def score_heldout(model: Objective, options: HeldoutOptions, material: Material)
             counts += row_counts.tolist()
             unigram_loss -= float((unigram[problem.labels] * problem.weights).sum())
             asked.append(_question_of(problem))
-    if not np.isfinite(losses).all():
-        raise FloatingPointError("the model's loss is NaN or infinite")
+    require_finite(losses)
     return Outcome(
         ids,
         groups,
@@ -100,9 +99,9 @@ def validate(
     lanes = Lanes.heldout(split, model.layout)
     for _, problem, states, losses, counts in _score(model, lanes, tokens, rank, ranks):
         loss.update(losses, counts)
-        assert problem.labels is not None and problem.weights is not None
-        asked = problem.weights > 0
         if added:
+            assert problem.labels is not None and problem.weights is not None
+            asked = problem.weights > 0
             logits = model.logits(states.read)[asked].detach().float()
             update_on_tokens(added, logits, problem.labels[asked].to(model.device))
     found = {f"validation/{name}": float(metric.compute()) for name, metric in added.items()}

@@ -18,7 +18,6 @@ from lm_ablate.evals.word_states import encode_words
 from lm_ablate.objectives.base import Objective
 
 _SENTENCES_AT_ONCE = 64
-_FRAME = 2  # CLS and SEP.
 
 
 def score_probe(model: Objective, options: ProbeOptions, material: Material) -> Outcome:
@@ -62,8 +61,8 @@ def score_probe(model: Objective, options: ProbeOptions, material: Material) -> 
 def word_features(model: Objective, examples: Sequence[Example]) -> Tensor:
     """(labels, features): for each label, the states of the words that it is about."""
     encoder, framing = model.encoder().eval(), Framing(model, bidirectional=False)
-    room = min(model.layout.length, encoder.longest_input() or model.layout.length) - _FRAME
-    sentences = [encode_words(model, example, room) for example in examples]
+    length = min(model.layout.length, encoder.longest_input() or model.layout.length)
+    sentences = [encode_words(model, example, length) for example in examples]
     parts = [part for sentence in sentences for part in sentence.parts]
     firsts = np.cumsum([0, *(len(sentence.parts) for sentence in sentences)])
     owners = np.concatenate(

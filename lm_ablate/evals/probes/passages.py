@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lm_ablate.errors import InputError
@@ -18,6 +20,11 @@ def require_trained_head(model: Objective) -> None:
             f"the model has no language-model head trained as a {type(model).__name__}, so its "
             "predictions would mean nothing. Leave this eval out, or set train.tokens above 0."
         )
+
+
+def require_finite(losses: ArrayLike) -> None:
+    if not np.isfinite(np.asarray(losses)).all():
+        raise FloatingPointError("the model's loss is NaN or infinite")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from lm_ablate.errors import InputError
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import PlantedOptions
 from lm_ablate.evals.outcome import Outcome
-from lm_ablate.evals.probes.passages import predicting
+from lm_ablate.evals.probes.passages import predicting, require_finite
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.parts.memory import LaneMemory
 from lm_ablate.storage import digest
@@ -50,8 +50,7 @@ def score_planted(model: Objective, options: PlantedOptions, material: Material)
                 ids.append(f"lane {row} step {step}")
                 groups.append(str(lanes.documents(step, rows)[row]))
                 losses.append(float(loss[row]))
-    if not np.isfinite(losses).all():
-        raise FloatingPointError("the model's loss is NaN or infinite")
+    require_finite(losses)
     if not ids:
         raise InputError(f"No held-out window has words that start with {options.hidden}, in turn.")
     return Outcome(

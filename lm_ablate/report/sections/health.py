@@ -131,8 +131,8 @@ def _trivial(results: StudyResults, arm: ArmInfo, column: Column) -> Iterator[_F
     metric, sample = column.metric, column.samples[arm.name]
     runs = [
         (run.seed, score, run.trivial[metric])
-        for run in results.measurements
-        if (run.arm, run.eval) == (arm.name, column.eval.name) and metric in run.trivial
+        for run in results.measured(arm.name, column.eval.name)
+        if metric in run.trivial
         if (score := run.scores.get(metric)) is not None
     ]
     if sample.trivial is None or not sample.finite or column.key == "heldout.loss":
@@ -153,7 +153,7 @@ def _trivial(results: StudyResults, arm: ArmInfo, column: Column) -> Iterator[_F
 def _collapsed(
     results: StudyResults, arm: ArmInfo, info: EvalInfo, keys: tuple[str, ...]
 ) -> Iterator[_Finding]:
-    runs = (run for run in results.measurements if (run.arm, run.eval) == (arm.name, info.name))
+    runs = results.measured(arm.name, info.name)
     if seeds := [run.seed for run in runs if run.details.get("sole_answer") is not None]:
         headline = f"{info.title} collapsed to one answer"
         yield _Finding("collapsed", headline, arm.name, _unless_all(seeds, arm), keys)
@@ -166,7 +166,7 @@ def _fine_tuning(results: StudyResults, arm: ArmInfo, info: EvalInfo) -> Iterato
             headline = f"{info.title} chose the {end} rate of its list"
             advice = "A better one may lie beyond it: extend the list."
             yield _Finding("rate", headline, arm.name, _unless_all(seeds, arm), advice=advice)
-    runs = (run for run in results.measurements if (run.arm, run.eval) == (arm.name, info.name))
+    runs = results.measured(arm.name, info.name)
     for steps in sorted({run.details.get("steps", 0) for run in runs}):
         if 0 < steps < FEWEST_STEPS:
             headline = f"{info.title} was fine-tuned for only {wording.counted(steps, 'step')}"

@@ -11,12 +11,11 @@ _EDGE = "*"
 
 
 def rate_choices(results: StudyResults, arm: str, name: str) -> list[Measurement]:
-    runs = (run for run in results.measurements if (run.arm, run.eval) == (arm, name))
-    return [run for run in runs if "rate_choice" in run.details]
+    return [run for run in results.measured(arm, name) if "rate_choice" in run.details]
 
 
 def end_of_list(choice: dict[str, Any]) -> str:
-    """ "lowest" or "highest" if a better rate may lie beyond the list, and else empty."""
+    """The end at which the chosen rate lies, "lowest" or "highest". Else empty."""
     ends = {min(choice["rates"]): "lowest", max(choice["rates"]): "highest"}
     return ends.get(choice["chosen"], "")
 

@@ -71,7 +71,7 @@ def _score_cell(results: StudyResults, arm: ArmInfo, column: Column, flagged: Fl
     if column.eval.name in arm.skipped_evals:
         return Cell(Verdict.SKIPPED, tone="muted")
     if sample is None:
-        ran = any((m.arm, m.eval) == (arm.name, column.eval.name) for m in results.measurements)
+        ran = results.measured(arm.name, column.eval.name)
         return Cell(Verdict.ABSENT if ran else Verdict.MISSING, tone="muted")
     main, median = wording.score(sample.mean, column.measure), ""
     if sample.spread is not None:

@@ -78,7 +78,7 @@ def collect_samples(
     models = {(run.arm, run.seed): run.provenance.stage for run in results.pretrainings}
     samples: dict[str, dict[str, Sample]] = {metric: {} for metric in info.metrics}
     for arm in results.arms:
-        runs = [run for run in results.measurements if (run.arm, run.eval) == (arm.name, info.name)]
+        runs = results.measured(arm.name, info.name)
         runs.sort(key=lambda run: (run.seed, run.finetune_seed or 0))
         examples = [_read_or_none(read, run.folder) for run in runs]
         for metric in info.metrics:

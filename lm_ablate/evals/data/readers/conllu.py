@@ -6,7 +6,13 @@ from typing import NamedTuple
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data.examples import Example, Reading
 from lm_ablate.evals.data.readers.rows import Source
-from lm_ablate.evals.data.readers.words import Sentence, read_sentences, running_text, spaces_after
+from lm_ablate.evals.data.readers.words import (
+    Sentence,
+    cells_of,
+    read_sentences,
+    running_text,
+    spaces_after,
+)
 from lm_ablate.evals.options import ProbeData
 
 _COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -43,7 +49,7 @@ def _words(sentence: Sentence) -> list[_Word]:
     for place, line in sentence.lines:
         if line.startswith("#"):
             continue
-        cells = [cell.strip() for cell in line.split("\t")] if "\t" in line else line.split()
+        cells = cells_of(line)
         if len(cells) != len(_COLUMNS) or not (number := _ID.fullmatch(cells[0])) or not cells[1]:
             raise InputError(
                 f"{place}: not CoNLL-U, which has a number, a word and eight more cells between "

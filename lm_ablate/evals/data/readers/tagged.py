@@ -6,7 +6,13 @@ from lm_ablate.errors import InputError
 from lm_ablate.evals.data.entities import entities_of, tags_of
 from lm_ablate.evals.data.examples import Example, Reading
 from lm_ablate.evals.data.readers.rows import Source
-from lm_ablate.evals.data.readers.words import Sentence, read_sentences, running_text, spaces_after
+from lm_ablate.evals.data.readers.words import (
+    Sentence,
+    cells_of,
+    read_sentences,
+    running_text,
+    spaces_after,
+)
 from lm_ablate.evals.options import TaggingData
 
 _TAG = re.compile(r"O|[BIESLUM](-.+)?")
@@ -66,10 +72,7 @@ def _read(source: Source, data: TaggingData) -> list[Example]:
 
 def _rows(sentence: Sentence) -> Rows:
     """A line that starts with `#` and has no tag is a comment."""
-    rows = [
-        (place, [cell.strip() for cell in line.split("\t")] if "\t" in line else line.split())
-        for place, line in sentence.lines
-    ]
+    rows = [(place, cells_of(line)) for place, line in sentence.lines]
     return [
         (place, cells)
         for place, cells in rows

@@ -46,6 +46,10 @@ def read_sentences(source: Source) -> Iterator[Sentence]:
             sentence.lines.append((place, line))
 
 
+def cells_of(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("\t")] if "\t" in line else line.split()
+
+
 def running_text(words: Sequence[str], spaced: Sequence[bool]) -> tuple[str, list[Range]]:
     """The words as a model meets them in its corpus, and where each stands."""
     text, ranges = "", []

@@ -1,5 +1,6 @@
 """Running the benchmark that was asked for, and printing it."""
 
+import argparse
 import json
 import platform
 import sys
@@ -9,6 +10,11 @@ from typing import Any
 
 import torch
 
+from lm_ablate.bench.cases import SHAPES
+from lm_ablate.bench.data import bench_batches, bench_corpus
+from lm_ablate.bench.finetuning import bench_finetuning
+from lm_ablate.bench.steps import bench_steps
+from lm_ablate.bench.vectors import bench_vectors
 from lm_ablate.errors import InputError
 from lm_ablate.kernels.native import library
 from lm_ablate.stages.provenance import code_version
@@ -31,58 +37,37 @@ _COLUMNS = {
 _WIDTH = 10
 
 
-def run_benchmark(
-    what: str,
-    paths: list[str],
-    shapes: list[str],
-    objectives: list[str],
-    threads: int,
-    device: str,
-    as_json: bool,
-    pairs: str | None = None,
-    passes: int = 1,
-) -> None:
-    if min(threads, passes) < 1:
+def run_benchmark(options: argparse.Namespace) -> None:
+    what, paths, pairs, threads = options.what, options.paths, options.pairs, options.threads
+    if min(threads, options.passes) < 1:
         raise InputError("--threads and --passes must be at least 1.")
     if bool(pairs) != (what == "vectors"):
         raise InputError("`bench vectors`, and no other, needs --pairs FILE.")
     if bool(paths) != (what in ("corpus", "finetune", "vectors")):
         raise InputError(f"`bench {what}` takes {'no' if paths else 'a'} path.")
     has_gpu = torch.cuda.device_count() > 0  # Unlike `is_available`, this leaves forking possible.
-    if device == "gpu" and not has_gpu:
+    if options.device == "gpu" and not has_gpu:
         raise InputError("--device gpu: this machine has none.")
-    gpu = what == "steps" and has_gpu and device != "cpu"
+    gpu = what == "steps" and has_gpu and options.device != "cpu"
     torch.set_num_threads(1)  # A child would hang on a thread pool that started here.
     library()
-    rows: Iterable[dict[str, Any]]
-    if pairs:
-        from lm_ablate.bench.vectors import bench_vectors
-
-        rows = bench_vectors(paths, pairs, passes, threads)
-    else:
-        rows = _rows(what, paths, shapes, objectives, threads, gpu)
-    rows = list(rows) if as_json else _printed(rows)
+    rows = (list if options.json else _printed)(_rows(options, gpu))
     about = {"device": _device_name(gpu), "torch": torch.__version__} | code_version()
-    if as_json:
+    if options.json:
         print(json.dumps([row | about for row in rows], indent=1))
     else:
         print(f"{about['device']}, {threads} thread(s), torch {about['torch']}", file=sys.stderr)
 
 
-def _rows(
-    what: str, paths: list[str], shapes: list[str], objectives: list[str], threads: int, gpu: bool
-) -> Iterable[dict[str, Any]]:
+def _rows(options: argparse.Namespace, gpu: bool) -> Iterable[dict[str, Any]]:
+    what, paths, threads = options.what, options.paths, options.threads
     if what == "steps":
-        from lm_ablate.bench.cases import SHAPES
-        from lm_ablate.bench.steps import bench_steps
-
-        return bench_steps({name: SHAPES[name] for name in shapes}, objectives, threads, gpu)
+        shapes = {name: SHAPES[name] for name in options.shape}
+        return bench_steps(shapes, options.objective, threads, gpu)
+    if what == "vectors":
+        return bench_vectors(paths, options.pairs, options.passes, threads)
     if what == "finetune":
-        from lm_ablate.bench.finetuning import bench_finetuning
-
         return [bench_finetuning(paths[0], threads)]
-    from lm_ablate.bench.data import bench_batches, bench_corpus
-
     return [bench_corpus(paths) if what == "corpus" else bench_batches()]
 
 

@@ -228,9 +228,8 @@ def bench(options: argparse.Namespace) -> int:
     from lm_ablate.bench.turns import BenchmarkFailed
     from lm_ablate.cli.bench import run_benchmark
 
-    given = (options.what, options.paths, options.shape, options.objective, options.threads)
     try:
-        run_benchmark(*given, options.device, options.json, options.pairs, options.passes)
+        run_benchmark(options)
     except BenchmarkFailed as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

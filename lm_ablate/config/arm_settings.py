@@ -74,8 +74,8 @@ class Resolver:
             settings |= self.fill(owner, schema, [section(preset, owner), section(written, owner)])
         arm = Arm(name, settings, classes)
         if classes["backbone"] != FROM_CHECKPOINT:
-            settings["data.segments"] = _or(settings["data.segments"], 1)
-            settings["data.cls"] = _or(settings["data.cls"], "last")
+            for key, default in (("data.segments", 1), ("data.cls", "last")):
+                settings[key] = default if settings[key] is None else settings[key]
         general = {k: g for k, g in (preset | written).items() if k.startswith("finetune.")}
         self._filled |= {key: given.value for key, given in general.items()} | settings
         objectives = [schemas[role] for role in classes if role.startswith("objective")]
@@ -259,7 +259,3 @@ class Resolver:
             if beside.exists() or glob.glob(str(here), root_dir=self.folder, recursive=True):  # noqa: PTH207
                 return str(beside)
         return str(here) if value.startswith("~") else value
-
-
-def _or(value: Any, default: Any) -> Any:
-    return default if value is None else value

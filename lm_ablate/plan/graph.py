@@ -204,7 +204,7 @@ def user_classes(arm: Arm) -> dict[str, UserClass]:
 
 
 def model_settings(arm: Arm) -> dict[str, Any]:
-    """All that `blueprint.build_model` needs."""
+    """All that `building.build_model` needs."""
     settings = {key: value for key, value in arm.keyed.items() if key.startswith(_MODEL_SECTIONS)}
     for key in ("targets.phrases", "targets.find_phrases"):
         settings.pop(key, None)  # What they lead to is in the store.

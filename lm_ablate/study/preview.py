@@ -1,5 +1,6 @@
 """`--cfg` and `--dry-run`: what a study would do, with nothing run, written or downloaded."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -110,14 +111,9 @@ def _size(arm: Arm, run: Stage) -> tuple[int, int, int, float] | None:
 
 
 def _checkpoint_bytes(arm: Arm, weights: float) -> float:
-    sizes = [
-        arm.settings.get(key) or 0
-        for key in ("train.batch", "backbone.mem_len", "backbone.layers", "backbone.width")
-    ]
-    return (
-        _CHECKPOINT_COPIES * weights
-        + 2 * _BYTES_PER_WEIGHT * sizes[0] * sizes[1] * sizes[2] * sizes[3]
-    )
+    keys = ("train.batch", "backbone.mem_len", "backbone.layers", "backbone.width")
+    memory = math.prod(arm.settings.get(key) or 0 for key in keys)
+    return _CHECKPOINT_COPIES * weights + 2 * _BYTES_PER_WEIGHT * memory
 
 
 def _store_lines(stores: list[Stage]) -> list[str]:

@@ -70,7 +70,8 @@ def split_files(name: str, data: TaskData, path: Path) -> dict[str, list[Path]]:
         entries = _entries(entries[0], data)  # Such as the folder that an archive unpacks to.
     chosen = {"test": _reported(entries, data)}
     if data.test_share is None:
-        chosen = {"train": _named(entries, data)} | chosen
+        names = named_splits([entry.name for entry in entries], data.train_split, data)
+        chosen = {"train": [entry for entry in entries if entry.name in names]} | chosen
     for split, found in chosen.items():
         if not found:
             raise InputError(_absence(key, split, data, path, entries))
@@ -123,11 +124,6 @@ def _entries(folder: Path, data: TaskData) -> list[Path]:
 def _is_data(file: Path, data: TaskData) -> bool:
     is_about_data = file.name.casefold().startswith(("readme", "license", "licence"))
     return (data.has_any_file_names or content_suffix(file) in _DATA_SUFFIXES) and not is_about_data
-
-
-def _named(entries: list[Path], data: LabelledData) -> list[Path]:
-    names = named_splits([entry.name for entry in entries], data.train_split, data)
-    return [entry for entry in entries if entry.name in names]
 
 
 def _reported(entries: list[Path], data: LabelledData) -> list[Path]:

@@ -14,7 +14,7 @@ from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import BlimpOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.probes.asking import is_backward, needs_a_token_before
-from lm_ablate.evals.probes.passages import frame, predicting
+from lm_ablate.evals.probes.passages import frame, predicting, require_finite
 from lm_ablate.evals.probes.spelling import spelling_of
 from lm_ablate.objectives.base import Objective
 from lm_ablate.storage import digest
@@ -73,8 +73,7 @@ def sentence_losses(
             )
             losses |= zip(alike, found.tolist(), strict=True)
     scores = torch.tensor([losses[ids] for ids in encoded], dtype=torch.float64)
-    if not scores.isfinite().all():
-        raise FloatingPointError("The model's outputs are NaN: training diverged.")
+    require_finite(scores)
     return scores
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lm_ablate.report.content import Report
-from lm_ablate.results import StudyResults
+from lm_ablate.results import Measurement, StudyResults
 
 STUDY_FORMAT = 1
 # A spreadsheet runs a cell that starts with one of the first four as a formula. Guarding the
@@ -17,18 +17,20 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 
 def scores_csv(results: StudyResults) -> str:
-    arm_order = {arm.name: index for index, arm in enumerate(results.arms)}
-    runs = sorted(
-        results.measurements,
-        key=lambda run: (arm_order[run.arm], run.seed, run.eval, run.finetune_seed or 0),
-    )
     rows = [
         (run.arm, run.seed, run.eval, metric, value, run.finetune_seed)
-        for run in runs
+        for run in _in_order(results)
         for metric, value in sorted(run.scores.items())
         if value is not None
     ]
     return _csv("arm,seed,eval,metric,value,finetune_seed", rows)
+
+
+def _in_order(results: StudyResults) -> list[Measurement]:
+    arms = {arm.name: index for index, arm in enumerate(results.arms)}
+    return sorted(
+        results.measurements, key=lambda m: (arms[m.arm], m.seed, m.eval, m.finetune_seed or 0)
+    )
 
 
 def effects_csv(report: Report) -> str:
@@ -74,15 +76,11 @@ def study_record(report: Report) -> dict[str, Any]:
         | asdict(run.provenance)
         for run in sorted(results.pretrainings, key=lambda run: (order[run.arm], run.seed))
     ]
-    runs = sorted(
-        results.measurements,
-        key=lambda run: (order[run.arm], run.seed, run.eval, run.finetune_seed or 0),
-    )
     measurements = [
         {"arm": run.arm, "seed": run.seed, "eval": run.eval, "finetune_seed": run.finetune_seed}
         | {"examples_id": run.examples_id}
         | asdict(run.provenance)
-        for run in runs
+        for run in _in_order(results)
     ]
     record = {
         "name": results.name,

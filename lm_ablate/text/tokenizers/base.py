@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import sentencepiece
@@ -16,7 +17,6 @@ FORMAT = 1
 RECORD_FILE = "tokenizer_record.json"
 WORD_MARK = "▁"
 UNKNOWN = "<unk>"
-_UNTRAINED = "The tokenizer has not been trained yet."
 
 
 @dataclass(frozen=True)
@@ -122,17 +122,10 @@ class UntrainedTokenizer(Tokenizer):
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size, self.specials = vocab_size, Specials(*range(5))
 
-    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
-        raise RuntimeError(_UNTRAINED)
+    def _refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError("The tokenizer has not been trained yet.")
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        raise RuntimeError(_UNTRAINED)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        raise RuntimeError(_UNTRAINED)
-
-    def pieces(self) -> list[str]:
-        raise RuntimeError(_UNTRAINED)
+    encode_batch = encode_with_offsets = decode = pieces = cast(Any, _refuse)
 
     def save(self, folder: Path) -> None:
         """There is nothing to it but its size."""

@@ -14,6 +14,8 @@ _SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 NOUNS = ["cat", "dog", "sailor", "teacher", "river", "garden", "window", "letter", "mountain"]
 VERBS = ["sees", "follows", "paints", "remembers", "finds", "describes"]
 ADJECTIVES = ["old", "quiet", "green", "little", "enormous", "peculiar"]
+MODERN = {"positions": "rope", "norm": "rms", "norm_first": True, "gated": True, "bias": False}
+MODERN |= {"activation": "silu", "segments": 0}
 
 
 def real_data(relative):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lm_ablate.backbones.base import Problem
 from lm_ablate.backbones.cache import Earlier, KeyValueCache
+from lm_ablate.backbones.positions import Rotation
 from lm_ablate.kernels.attention import Relative, tiled_attention
 from lm_ablate.kernels.choice import fast_on_cpu
 from lm_ablate.kernels.projections import Biases, Weights, joint_projections
@@ -37,6 +38,12 @@ class Visibility:
     causal: bool = False
     blind: Tensor | None = None  # (B, 1, Q, 1), true for rows that see no key
     tiling: Tiling | None = None  # The CPU kernel's view of the same, once it has run.
+    local: "Visibility | None" = None  # For the layers that keep to a window.
+    penalty: Tensor | None = None  # (B or 1, H, Q, K), added to the scores.
+    rotations: tuple[Rotation, Rotation] | None = None  # Of the queries, and of the keys.
+
+    def for_layer(self, is_local: bool) -> "Visibility":
+        return self.local if is_local and self.local else self
 
     def mask(self, query: Tensor) -> Tensor | None:
         if not self.causal:
@@ -66,6 +73,18 @@ def visible(problem: Problem, rows: Rows) -> Tensor:
     return seen
 
 
+def places_of(positions: Tensor, rows: Rows, memory_length: int) -> tuple[Tensor, Tensor]:
+    """Where the rows (B, Q) and the keys (B, K) stand, given the tokens' (B, L) positions."""
+    earlier = torch.arange(-memory_length, 0, device=positions.device).expand(len(positions), -1)
+    return positions.gather(1, rows.positions), torch.cat([earlier, positions], 1)
+
+
+def distances(positions: Tensor, rows: Rows, memory_length: int) -> Tensor:
+    """(B, Q, K)"""
+    queries, keys = places_of(positions, rows, memory_length)
+    return queries[..., None] - keys[:, None]
+
+
 def visibility(problem: Problem, rows: Rows, memory_length: int) -> Visibility:
     is_restricted = any(x is not None for x in (problem.mask, problem.documents, problem.padding))
     if not (is_restricted or problem.query or problem.ranks is not None):
@@ -78,6 +97,10 @@ def visibility(problem: Problem, rows: Rows, memory_length: int) -> Visibility:
         return Visibility(rows.content, F.pad(seen, (memory_length, 0), value=True))
     if not (is_restricted or problem.query):
         return Visibility(rows.content, seen)
+    return restricted(rows, seen)
+
+
+def restricted(rows: Rows, seen: Tensor) -> Visibility:
     # A softmax over nothing is NaN, and one over equally masked keys shows a query its label.
     # So a blind row attends freely, and its output is then replaced by zero.
     blind = ~seen.any(-1, keepdim=True)
@@ -95,17 +118,22 @@ def attend(
     relative: Relative | None = None,
 ) -> Tensor:
     """(B, Q, H * head width)"""
-    if fast_on_cpu(query) and (dropout or relative):
+    is_in_order = view.penalty is None and (relative is None or relative.placing.keys is None)
+    if is_in_order and fast_on_cpu(query) and (dropout or relative):
         if view.tiling is None:
             placing = relative.placing if relative else None
             view.tiling = Tiling(query, key.shape[2], view.content, view.mask(query), placing)
         mixed = tiled_attention(query, key, value, view.tiling, dropout, relative)
-    elif relative is None:  # Without a mask, this reaches the flash kernels.
+    elif (
+        relative is None and view.penalty is None
+    ):  # Without a mask, this reaches the flash kernels.
         mixed = F.scaled_dot_product_attention(
             query, key, value, view.allowed, dropout, view.causal
         )
     else:
-        bias = relative_scores(query, relative, key.shape[2]).to(key.dtype)
+        scores = relative_scores(query, relative, key.shape[2]) if relative else view.penalty
+        assert scores is not None
+        bias = scores.to(key.dtype)
         if (allowed := view.mask(query)) is not None:
             bias = bias.masked_fill(~allowed, -torch.inf)
         mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout)
@@ -117,8 +145,8 @@ def attend(
 def relative_scores(query: Tensor, relative: Relative, keys: int) -> Tensor:
     """(B, H, Q, K): the distance and segment terms of the attention scores."""
     by_distance = (query + relative.offset) @ relative.table.mT
-    first, own_segment, key_segments = relative.placing
-    index = first + torch.arange(keys, device=by_distance.device)
+    first, own_segment, key_segments, places = relative.placing
+    index = first + (torch.arange(keys, device=first.device) if places is None else places)
     scores = by_distance.gather(-1, index.expand(-1, by_distance.shape[1], -1, -1))
     if relative.shift is None:
         return scores

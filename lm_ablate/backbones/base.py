@@ -3,12 +3,14 @@
 Shapes: B rows, L positions, T reads, M memory positions, D width.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lm_ablate.errors import InputError
 from lm_ablate.rebuildable import Rebuildable
 
 Memory = list[Tensor]  # One (B, M, D) tensor per layer.
@@ -42,13 +44,37 @@ class Problem:
     # The rest is for the objective; backbones ignore it.
     labels: Tensor | None = None  # (B, T)
     weights: Tensor | None = None  # (B, T); zero marks an unused slot.
-    targets: Tensor | None = None  # (B, T) the position that each label comes from
+    targets: Tensor | None = None  # (B, T) the place in the window that each label comes from
     revealed: Tensor | None = None  # (B, T), true where a label is left in sight on purpose
     is_next: Tensor | None = None  # (B,)
     extras: dict[str, Tensor] = field(default_factory=dict)  # Whatever else it needs on the device.
     step: int = 0
     first_lane: int = 0
     continues: bool = False
+
+    positions: Tensor | None = (
+        None  # (B, L) where each token stands in the text; None for in order.
+    )
+    extent: int = 0  # One more than the largest of them. Filled in, to spare a wait for the device.
+    # (B, L) each token's place in the window, or -1, if the objective has moved or added some.
+    origins: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.positions is not None and self.positions.is_cpu:
+            if self.positions.shape != self.tokens.shape or self.positions.min() < 0:
+                raise InputError("A problem's `positions` need a number from 0 for each token.")
+            self.extent = int(self.positions.max()) + 1
+
+    def place_of(self, places: Tensor) -> Tensor:
+        """(B,): where the token at that place of each row's window now stands."""
+        if self.origins is None:
+            return places
+        return (self.origins == places[:, None]).byte().argmax(1)
+
+    @property
+    def span(self) -> int:
+        """How many positions it needs."""
+        return self.tokens.shape[1] if self.positions is None else self.extent
 
     def to(self, device: torch.device | str) -> "Problem":
         """A GPU gets its copies from pinned memory, so that the host does not wait for it."""
@@ -80,7 +106,9 @@ class Backbone(Rebuildable, nn.Module):
     embedding: nn.Embedding  # The language-model head is tied to it.
     layers: nn.ModuleList  # Bottom first, for layer-wise rate decay.
     mem_len = 0
-    init = "paper"
+    init = "small"  # Unless "paper", the output bias starts at the tokens' frequencies.
+    added_tokens: Mapping[str, int] = {}  # By `token_named`.
+    takes_positions = False  # Whether it honours `Problem.positions`.
     is_sequential = False  # Whether it can only read one token after another.
     recompute = False  # Asks it to keep only each layer's input for the backward pass.
 
@@ -94,6 +122,29 @@ class Backbone(Rebuildable, nn.Module):
     @property
     def width(self) -> int:
         return self.embedding.embedding_dim
+
+    @property
+    def output_embedding(self) -> Tensor:
+        return self.embedding.weight
+
+    def hidden_matrices(self) -> list[Tensor]:
+        """The maps from states to states, which Muon takes."""
+        maps = (each for each in self.layers.modules() if isinstance(each, nn.Linear | nn.RNNBase))
+        return [p for each in maps for n, p in each.named_parameters() if n.startswith("weight")]
+
+    def token_named(self, name: str) -> int:
+        """The id of an objective's own special token, whose row is added when first asked for."""
+        if name not in self.added_tokens:
+            self.added_tokens = {**self.added_tokens, name: self.vocab_size}
+            for table in self.token_tables():
+                row = table.weight.detach().std(0) * torch.randn_like(table.weight[0])
+                table.weight = nn.Parameter(torch.cat([table.weight.detach(), row[None]]))
+                table.num_embeddings += 1
+        return self.added_tokens[name]
+
+    def token_tables(self) -> list[nn.Embedding]:
+        """Those with a row for each token."""
+        return [self.embedding]
 
     def require_solvable(self, problem: Problem) -> None:
         """Refuse, with the reason, a kind of problem that it cannot express."""

@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lm_ablate.backbones.positions import frequencies
 from lm_ablate.errors import InputError
 
+INITS = ("small", "paper", "copying")
 PAPER_STD = 0.02
+_MATCHING_GAIN = 1.0
 _PEAK_SCORE = 8.0  # Of a head's own neighbour, which then gets about half of its attention.
 
 
@@ -27,7 +30,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 def initialise_normal(module: nn.Module, truncated: bool = False) -> None:
     for part in module.modules():
-        if isinstance(part, nn.LayerNorm):
+        if isinstance(part, nn.LayerNorm | nn.RMSNorm):
             continue
         for name, parameter in part.named_parameters(recurse=False):
             if name == "bias":
@@ -45,7 +48,18 @@ def _redraw_outliers(weights: Tensor) -> None:
 
 
 @torch.no_grad()
-def start_local_absolute(backbone: Any) -> None:
+def start_local_vanilla(backbone: Any) -> None:
+    """ALiBi is local as it is, and without positions there are no neighbours."""
+    starts = {"learned": _start_absolute, "rope": _start_rotary}
+    reserved = starts[backbone.positions](backbone) if backbone.positions in starts else 0
+    for layer in backbone.layers:
+        _open_value_path(layer)
+        layer.value.weight[:, :reserved] = 0
+    if backbone.init == "copying":
+        _start_matching(backbone, reserved)
+
+
+def _start_absolute(backbone: Any) -> int:
     """A few dimensions hold only the position. Keys copy them; queries turn them by an offset."""
     width, heads = backbone.width, backbone.layers[0].heads
     waves = _wave_indices(width, heads)
@@ -67,9 +81,47 @@ def start_local_absolute(backbone: Any) -> None:
     gain = math.sqrt(_PEAK_SCORE * math.sqrt(width // heads) / (width / 2))
     for layer in backbone.layers:
         _by_head(layer.query, heads)[:, :count, :count] = gain * turns
-        _by_head(layer.key, heads)[:, :count, :count] = gain * torch.eye(count)
-        _open_value_path(layer)
-        layer.value.weight[:, :count] = 0
+        _by_head(layer.key, layer.kv_heads)[:, :count, :count] = gain * torch.eye(count)
+    return count
+
+
+def _start_rotary(backbone: Any) -> int:
+    """A few dimensions are the same in every token, and give each head a constant query and key.
+
+    Turned by their positions, these agree best at the head's offset.
+    """
+    width, heads = backbone.width, backbone.layers[0].heads
+    count, pairs = max(width // 16, 1), max(width // heads // 4, 1)
+    for table in (backbone.embedding.weight, backbone.query_vector):
+        table[..., :count] = PAPER_STD * math.sqrt(width / count - 1)  # Half of a state's energy.
+    if backbone.segment_embedding is not None:
+        backbone.segment_embedding.weight[:, :count] = 0
+    gain = math.sqrt(_PEAK_SCORE * math.sqrt(width // heads) / pairs / (count * width / 2))
+    is_fast = torch.arange(width // heads // 2).repeat(2) < pairs
+    for layer in backbone.layers:
+        turns = frequencies(width // heads, backbone.rope_bases[layer.is_local])
+        for projection, offsets in (
+            (layer.query, _offsets(heads)),
+            (layer.key, torch.zeros(layer.kv_heads)),
+        ):
+            angles = offsets[:, None] * turns
+            wanted = torch.cat([angles.cos(), angles.sin()], 1) * is_fast
+            _by_head(projection, len(offsets))[..., :count] = gain * wanted[..., None]
+    return count
+
+
+def _start_matching(backbone: Any, reserved: int = 0) -> None:
+    """In the top layer, half of the heads look for states like their own, wherever those are."""
+    layer = backbone.layers[-1]
+    size = backbone.width // layer.heads
+    queries, keys = (
+        each.weight.view(-1, size, backbone.width) for each in (layer.query, layer.key)
+    )
+    sharing = len(queries) // len(keys)
+    for group in range(len(keys) // 2, len(keys)):
+        shared = torch.zeros_like(keys[group])
+        shared[:, reserved:] = nn.init.orthogonal_(shared[:, reserved:].clone(), _MATCHING_GAIN)
+        keys[group] = queries[group * sharing : (group + 1) * sharing] = shared
 
 
 @torch.no_grad()
@@ -83,6 +135,10 @@ def start_local_relative(backbone: Any) -> None:
         _by_head(layer.distance, heads)[:, :count] = gain * torch.eye(width)[waves]
         layer.distance_bias[:, :count] = gain * sinusoids(-_offsets(heads), width)[:, waves]
         _open_value_path(layer)
+    if backbone.init == "copying":
+        _start_matching(backbone)
+        _by_head(layer.distance, heads)[heads // 2 :].normal_(std=PAPER_STD)
+        layer.distance_bias[heads // 2 :] = 0
 
 
 def _wave_indices(width: int, heads: int) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_ablate.backbones.base import Backbone, Memory, Problem, States, pick_states, take
-from lm_ablate.backbones.initialisation import PAPER_STD
+from lm_ablate.backbones.initialisation import INITS, PAPER_STD
 from lm_ablate.errors import InputError, require_choice
 from lm_ablate.kernels.choice import is_plain
 from lm_ablate.kernels.dropout import Dropout
@@ -37,7 +37,7 @@ class RecurrentNetwork(Backbone):
     ) -> None:
         super().__init__()
         require_choice("backbone.cell", cell, _STATE_VECTORS)
-        require_choice("backbone.init", init, ("small", "paper"))
+        require_choice("backbone.init", init, INITS)
         if min(width, layers) < 1:
             raise InputError("backbone.width and backbone.layers must be at least 1.")
         self.init, self.mem_len = init, _STATE_VECTORS[cell] * carry

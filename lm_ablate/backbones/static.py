@@ -10,6 +10,8 @@ from lm_ablate.kernels.dropout import Dropout
 class StaticVectors(Backbone):
     """A position's state is its token's vector, and the pooled state is their mean."""
 
+    init = "paper"
+
     def __init__(self, vocab_size: int, width: int = 128) -> None:
         super().__init__()
         if width < 1:

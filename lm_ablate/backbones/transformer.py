@@ -1,7 +1,6 @@
 """What both Transformers share: running two streams through the layers, and keeping memory."""
 
-from collections.abc import Callable
-from functools import partial
+from collections import Counter
 from typing import Any
 
 import torch
@@ -9,36 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lm_ablate.backbones.attention import Rows, visible
+from lm_ablate.backbones.attention import (
+    Rows,
+    Visibility,
+    distances,
+    restricted,
+    visibility,
+    visible,
+)
 from lm_ablate.backbones.base import Backbone, Memory, Problem, States, pick_states, take
 from lm_ablate.backbones.cache import KeyValueCache
+from lm_ablate.backbones.initialisation import INITS
 from lm_ablate.errors import InputError, require_choice
-from lm_ablate.kernels.choice import fast_on_cpu
-from lm_ablate.kernels.dropout import Dropout
-from lm_ablate.kernels.feed_forward import gelu_block
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": partial(F.gelu, approximate="tanh"),  # The form in BERT's, GPT-2's and XLNet's code.
-    "gelu_exact": F.gelu,
-    "relu": F.relu,
-}
-
-
-class FeedForward(nn.Module):
-    def __init__(self, width: int, inner: int, activation: str, dropout: float | None) -> None:
-        super().__init__()
-        require_choice("backbone.activation", activation, ACTIVATIONS)
-        self.expand = nn.Linear(width, inner)
-        self.activation = activation
-        self.dropout = None if dropout is None else Dropout(dropout)
-        self.contract = nn.Linear(inner, width)
-
-    def forward(self, states: Tensor) -> Tensor:
-        if self.activation == "gelu" and fast_on_cpu(states):
-            dropout = self.dropout.probability if self.dropout else 0.0
-            return gelu_block(states, self.expand, self.contract, dropout)
-        inner = ACTIVATIONS[self.activation](self.expand(states))
-        return self.contract(self.dropout(inner) if self.dropout else inner)
 
 
 class Transformer(Backbone):
@@ -48,9 +29,12 @@ class Transformer(Backbone):
     `layer(rows, content, memory, view)`, and takes its keys from the memory and the content.
     """
 
+    takes_positions = True
+    window = 0
+
     def __init__(self, vocab_size: int, width: int, layers: int, heads: int, init: str) -> None:
         super().__init__()
-        require_choice("backbone.init", init, ("small", "paper"))
+        require_choice("backbone.init", init, INITS)
         if min(width, layers, heads) < 1 or width % heads or width % 2:
             raise InputError(
                 f"backbone.width ({width}) must be even and a multiple of backbone.heads "
@@ -59,6 +43,37 @@ class Transformer(Backbone):
         self.init = init
         self.embedding = nn.Embedding(vocab_size, width)
         self.query_vector = nn.Parameter(torch.zeros(width))
+
+    def limit_attention(self, window: int, global_every: int) -> None:
+        """Layers see `window` positions to each side, but for layer 0 of every `global_every`."""
+        if min(window, global_every) < 0:
+            raise InputError("backbone.window and backbone.global_every cannot be negative.")
+        self.window = window
+        layer: Any
+        for depth, layer in enumerate(self.layers):
+            layer.is_local = bool(window and (not global_every or depth % global_every))
+
+    def positions_of(self, problem: Problem) -> Tensor:
+        """(B, L)"""
+        in_order = torch.arange(problem.tokens.shape[1], device=problem.tokens.device)
+        return (
+            in_order.expand_as(problem.tokens) if problem.positions is None else problem.positions
+        )
+
+    def sight(self, problem: Problem, rows: Rows, memory_length: int) -> Visibility:
+        view = visibility(problem, rows, memory_length)
+        if self.window:
+            view.local = restricted(rows, self._seen(problem, rows, memory_length, True)[:, None])
+        return view
+
+    def _seen(self, problem: Problem, rows: Rows, memory_length: int, is_local: bool) -> Tensor:
+        """(B, Q, K)"""
+        seen = F.pad(visible(problem, rows), (memory_length, 0), value=True)
+        if not is_local:
+            return seen
+        return seen & (
+            distances(self.positions_of(problem), rows, memory_length).abs() <= self.window
+        )
 
     def embed(self, problem: Problem, rows: Rows, vectors: Tensor, start: int) -> Tensor:
         """The first layer's input, from each row's token or query vector. `start` come before."""
@@ -110,14 +125,17 @@ class Transformer(Backbone):
     def wasted_flops(self, problem: Problem, memory_length: int) -> float:
         rows, kept = _plan_rows(problem)
         last_rows = rows if kept is None else _select(rows, kept)
-        inner, last = (
-            self.wasted_products(visible(problem, each), memory_length)
-            for each in (rows, last_rows)
+        kinds = Counter(
+            (layer is self.layers[-1], getattr(layer, "is_local", False)) for layer in self.layers
         )
-        return 2.0 * self.width * (inner * (len(self.layers) - 1) + last)
+        products = 0
+        for (is_last, is_local), count in kinds.items():
+            seen = self._seen(problem, last_rows if is_last else rows, memory_length, is_local)
+            products += count * self.wasted_products(seen, memory_length)
+        return 2.0 * self.width * products
 
     def wasted_products(self, seen: Tensor, memory_length: int) -> int:
-        """In one layer: a score and a value for each pair that `seen` (B, Q, L) hides."""
+        """In one layer: a score and a value for each pair that `seen` (B, Q, K) hides."""
         return 2 * int((~seen).sum())
 
     def _remember(self, earlier: Tensor | None, reused: Tensor) -> Tensor:

@@ -11,16 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm_ablate.backbones import initialisation
-from lm_ablate.backbones.attention import Rows, Visibility, attend, project, split_heads, visibility
+from lm_ablate.backbones.attention import (
+    Rows,
+    Visibility,
+    attend,
+    places_of,
+    project,
+    split_heads,
+)
 from lm_ablate.backbones.base import Problem
+from lm_ablate.backbones.block import Block, Design, normed
 from lm_ablate.backbones.cache import Earlier
-from lm_ablate.backbones.transformer import FeedForward, Transformer
+from lm_ablate.backbones.transformer import Transformer
 from lm_ablate.errors import InputError
 from lm_ablate.kernels.attention import Relative
 from lm_ablate.kernels.dropout import Dropout
 from lm_ablate.kernels.tiles import Placing
-
-_EPSILON = 1e-12
 
 
 @dataclass
@@ -48,25 +54,36 @@ class TransformerXL(Transformer):
         mem_len: int = 0,
         clamp_len: int = 0,
         activation_dropout: bool = True,
+        norm: str = "layer",
+        norm_first: bool | None = None,
+        gated: bool = False,
+        qk_norm: bool = False,
+        window: int = 0,
+        global_every: int = 0,
     ) -> None:
         super().__init__(vocab_size, width, layers, heads, init)
         if min(mem_len, clamp_len) < 0:
             raise InputError("backbone.mem_len and backbone.clamp_len cannot be negative.")
         self.mem_len, self.clamp_len = mem_len, clamp_len
         self.dropout = Dropout(dropout)
-        self.layers = nn.ModuleList(
-            RelativeLayer(width, heads, inner or 4 * width, dropout, activation, activation_dropout)
-            for _ in range(layers)
+        epsilon, is_first = 1e-12 if norm == "layer" else 1e-5, bool(norm_first)
+        self.design = design = Design(
+            width, heads, inner, dropout, activation, norm, is_first, gated, qk_norm, epsilon
         )
+        self.layers = nn.ModuleList(
+            RelativeLayer(design, activation_dropout) for _ in range(layers)
+        )
+        self.final_norm = design.new_norm() if is_first else None
+        self.limit_attention(window, global_every)
         initialisation.initialise_normal(self)
-        if init == "small":
+        if init != "paper":
             initialisation.start_local_relative(self)
 
     def embed(self, problem: Problem, rows: Rows, vectors: Tensor, start: int) -> Tensor:
         return self.dropout(vectors)
 
     def views(self, problem: Problem, rows: list[Rows], memory_length: int) -> list[RelativeView]:
-        length, device = problem.tokens.shape[1], problem.tokens.device
+        length, device = problem.span, problem.tokens.device
         # Query i is M + i - j from key j.
         distances = torch.arange(memory_length + length - 1, -length, -1, device=device)[None]
         if self.clamp_len:
@@ -83,14 +100,18 @@ class TransformerXL(Transformer):
                 segments = problem.segments.int().contiguous()
                 own = segments.gather(1, each.positions)[:, None, :, None]
                 of_keys = F.pad(segments, (memory_length, 0))[:, None, None]  # Memory is segment 0.
-            placing = Placing((length - 1 - each.positions)[:, None, :, None], own, of_keys)
-            seen = visibility(problem, each, memory_length)
+            at, places = each.positions, None
+            if problem.positions is not None:
+                at, keys = places_of(problem.positions, each, memory_length)
+                places = (keys + memory_length)[:, None, None]
+            placing = Placing((length - 1 - at)[:, None, :, None], own, of_keys, places)
+            seen = self.sight(problem, each, memory_length)
             return RelativeView(seen, encodings, directions, placing)
 
         return [view(each) for each in rows]
 
     def finish(self, states: Tensor) -> Tensor:
-        return self.dropout(states)
+        return self.dropout(states if self.final_norm is None else self.final_norm(states))
 
     def idle_parameters(self, problem: Problem) -> list[nn.Parameter]:
         layers: Any = self.layers if problem.segments is None else []
@@ -100,28 +121,23 @@ class TransformerXL(Transformer):
         return super().idle_parameters(problem) + of_segments
 
     def wasted_flops(self, problem: Problem, memory_length: int) -> float:
-        """The memory needs no gradient, which is a third of its keys' and values' cost."""
+        """The memory needs no gradient, which is a third of its keys' and values' cost, unless a
+        norm comes between."""
         of_memory = 4 * len(problem.tokens) * memory_length * self.width**2 * len(self.layers)
-        return super().wasted_flops(problem, memory_length) + of_memory / 3
+        return super().wasted_flops(problem, memory_length) + of_memory / 3 * (
+            not self.design.norm_first
+        )
 
     def wasted_products(self, seen: Tensor, memory_length: int) -> int:
         """Each query is also scored against L - 1 more distances than there are keys."""
-        batch, queries, length = seen.shape
-        return 3 * int((~seen).sum()) + batch * queries * (length - 1)
+        batch, queries, keys = seen.shape
+        return 3 * int((~seen).sum()) + batch * queries * (keys - memory_length - 1)
 
 
-class RelativeLayer(nn.Module):
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        inner: int,
-        dropout: float,
-        activation: str,
-        activation_dropout: bool,
-    ) -> None:
+class RelativeLayer(Block):
+    def __init__(self, design: Design, activation_dropout: bool) -> None:
         super().__init__()
-        self.heads = heads
+        width, heads = design.width, design.heads
         self.query, self.key, self.value, self.distance, self.output = (
             nn.Linear(width, width, bias=False) for _ in range(5)
         )
@@ -130,26 +146,25 @@ class RelativeLayer(nn.Module):
             nn.Parameter(torch.empty(heads, width // heads)) for _ in range(3)
         )
         self.segment_keys = nn.Parameter(torch.empty(2, heads, width // heads))  # same, other
-        self.attention_norm = nn.LayerNorm(width, _EPSILON)
-        inner_dropout = dropout if activation_dropout else None
-        self.feed_forward = FeedForward(width, inner, activation, inner_dropout)
-        self.feed_forward_norm = nn.LayerNorm(width, _EPSILON)
-        self.dropout = Dropout(dropout)
+        self.complete(design, activation_dropout)
 
-    def forward(self, rows: Tensor, content: Tensor, memory: Earlier, view: RelativeView) -> Tensor:
+    def attend(self, rows: Tensor, content: Tensor, memory: Earlier, view: RelativeView) -> Tensor:
         weights = [self.query.weight, self.key.weight, self.value.weight]
-        biases = [self.content_bias.flatten(), None, None]
+        bias = self.content_bias.flatten()
+        biases = [None if self.query_norm else bias, None, None]
         query, key, value = project(rows, content, memory, weights, biases)
+        if self.query_norm:  # The biases are added to what it gives.
+            query = normed(query.unflatten(-1, (self.heads, -1)), self.query_norm).flatten(-2)
+            query = query + bias.to(query.dtype)
         mixed = attend(
             split_heads(query, self.heads),
-            split_heads(key, self.heads),
+            normed(split_heads(key, self.heads), self.key_norm),
             split_heads(value, self.heads),
-            view.visibility,
+            view.visibility.for_layer(self.is_local),
             self.dropout.probability,
             self.relative_terms(query, view),
         )
-        rows = self.attention_norm(self.dropout.add(rows, self.output(mixed)))
-        return self.feed_forward_norm(self.dropout.add(rows, self.feed_forward(rows)))
+        return self.output(mixed)
 
     def relative_terms(self, query: Tensor, view: RelativeView) -> Relative:
         """`query` is (B, Q, D), and holds the content bias, which the other terms take back out."""

@@ -15,7 +15,8 @@ from lm_ablate.evals.finetune.loop import FineTuning
 from lm_ablate.evals.options import ClassificationOptions
 from lm_ablate.hf.importing import from_transformers
 from lm_ablate.hf.library import quiet_transformers
-from lm_ablate.training.fit import Runner, Schedule, fit
+from lm_ablate.training.fit import fit
+from lm_ablate.training.schedule import Runner, Schedule
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 _BATCH, _RATE, _LENGTH = 32, 2e-4, 128

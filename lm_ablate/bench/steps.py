@@ -12,10 +12,11 @@ import torch
 from lm_ablate.bench.cases import RATE, Case, Shape, our_data, our_model, write_random_text
 from lm_ablate.bench.peer import peer_model, train_peer
 from lm_ablate.bench.turns import Timing, Turns, Work, require, time_in_turns
-from lm_ablate.objectives.learner import Optimization
+from lm_ablate.optimizers.optimization import Optimization
 from lm_ablate.training.cost import cost_of
-from lm_ablate.training.fit import Runner, Schedule, fit
+from lm_ablate.training.fit import fit
 from lm_ablate.training.machine import large_product, product_flops
+from lm_ablate.training.schedule import Runner, Schedule
 
 _GPU_BATCH, _GPU_STEPS, _GPU_WORKERS = 32, 10, 2  # A GPU idles on the CPU's batches.
 

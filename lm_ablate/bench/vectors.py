@@ -15,16 +15,17 @@ from lm_ablate.evals.data.tasks import prepare_task
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import WordsimOptions
 from lm_ablate.evals.probes.wordsim import score_wordsim
-from lm_ablate.objectives.glove import GloVe
-from lm_ablate.objectives.learner import Optimization
-from lm_ablate.objectives.parts.word_vectors import WordVectors
-from lm_ablate.objectives.skipgram import SkipGram
+from lm_ablate.objectives.vectors.base import WordVectors
+from lm_ablate.objectives.vectors.glove import GloVe
+from lm_ablate.objectives.vectors.skipgram import SkipGram
+from lm_ablate.optimizers.optimization import Optimization
 from lm_ablate.text.datamodule import CorpusDataModule
 from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
 from lm_ablate.text.store import Split, TokenStore, build_store
 from lm_ablate.text.tokenizers.training import train_tokenizer
-from lm_ablate.training.fit import Runner, Schedule, fit
+from lm_ablate.training.fit import fit
 from lm_ablate.training.machine import configure_process
+from lm_ablate.training.schedule import Runner, Schedule
 
 VOCABULARY, WIDTH, _SAMPLE_CHARS = 30_000, 100, 30_000_000
 _BATCH, _LENGTH = 128, 128

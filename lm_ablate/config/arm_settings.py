@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lm_ablate.config.eval_settings import EvalResolver
+from lm_ablate.config.plugin_settings import add_inherited, add_plugins
 from lm_ablate.config.relevance import reason_for_no_effect
 from lm_ablate.config.schema import SECTIONS
 from lm_ablate.config.study import Arm, schema_of
@@ -18,7 +19,7 @@ from lm_ablate.config.written.interpolation import (
     keys_named,
     resolved_alone,
 )
-from lm_ablate.config.written.layers import COMMAND_LINE, Given, Layer, folded, is_path_key
+from lm_ablate.config.written.layers import COMMAND_LINE, Given, Layer, folded, is_path_key, merged
 from lm_ablate.errors import InputError, noted_in, suggestion
 from lm_ablate.evals.kinds import KINDS
 from lm_ablate.evals.options import Recipe
@@ -76,6 +77,11 @@ class Resolver:
         if classes["backbone"] != FROM_CHECKPOINT:
             for key, default in (("data.segments", 1), ("data.cls", "last")):
                 settings[key] = default if settings[key] is None else settings[key]
+        with noted_in(self.problems):
+            add_plugins(self, arm, merged(preset, written))
+            add_inherited(self, arm, written)
+        if total := sum(settings["corpus.weights"]):
+            settings["corpus.weights"] = [round(w / total, 9) for w in settings["corpus.weights"]]
         general = {k: g for k, g in (preset | written).items() if k.startswith("finetune.")}
         self._filled |= {key: given.value for key, given in general.items()} | settings
         objectives = [schemas[role] for role in classes if role.startswith("objective")]
@@ -204,11 +210,18 @@ class Resolver:
         module, _, name = str(target and target.value).rpartition(".")
         if module.partition(".")[0] in ("", "lm_ablate") and name in CLASS_KEYS[role]:
             return name
-        # Hydra's `module.Class`. The file is read, so that its code is part of the keys.
-        for folder in filter(None, [self.groups.user_folder, Path()]):
-            if target and (file := folder / f"{module.replace('.', '/')}.py").is_file():
-                return self.user_class(target._replace(value=f"{file.absolute()}:{name}"), folder)
+        if target and (user := self.own_class(target)):
+            return user
         raise InputError(f"{role}/{choice.value}.yaml needs `_target_: FILE.py:Class`.")
+
+    def own_class(self, target: Given) -> UserClass | None:
+        """For `FILE.py:Class`, or Hydra's `module.Class` if that module is one of the user's."""
+        module, _, name = target.value.rpartition(":" if ".py:" in target.value else ".")
+        file = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
+        for folder in filter(None, [self.groups.user_folder, Path(), self.folder]):
+            if (folder / file).is_file():
+                return self.user_class(target._replace(value=f"{file}:{name}"), folder)
+        return self.user_class(target, None) if ".py:" in target.value else None
 
     def user_class(
         self, given: Given, folder: Path | None, load: Callable[[UserClass], Any] = UserClass.load

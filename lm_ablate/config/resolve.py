@@ -18,7 +18,7 @@ from lm_ablate.config.values import key_types
 from lm_ablate.config.written.groups import ARM_GROUPS, Groups, shipped
 from lm_ablate.config.written.layers import COMMAND_LINE, Layer, is_path_key, merged
 from lm_ablate.config.written.overrides import expand_calls, parse_overrides
-from lm_ablate.config.written.study_file import StudyFile, read_study_file
+from lm_ablate.config.written.study_file import StudyFile, StudyText, read_study_file
 from lm_ablate.errors import InputError, noted_in, raise_problems, suggestion
 from lm_ablate.models.user_code import UserClass
 from lm_ablate.settings import section
@@ -47,7 +47,8 @@ def resolve_study(
     *,
     needs_text: bool = True,
 ) -> Study:
-    file = read_study_file(find_study(study)) if study else StudyFile()
+    source = study if isinstance(study, StudyText) else study and find_study(study)
+    file = read_study_file(source) if source else StudyFile()
     groups = Groups(config_dir)
     overrides, grid = parse_overrides(arguments, groups)
     base, swept = expand_calls(file.base, groups)

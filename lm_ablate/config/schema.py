@@ -7,6 +7,7 @@ model's own class, before anything runs.
 from dataclasses import dataclass, field
 
 from lm_ablate.errors import InputError, require_choice, require_positive
+from lm_ablate.optimizers.optimization import SCHEDULES
 from lm_ablate.settings import added
 from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.reading.languages import LANGUAGES
@@ -33,6 +34,7 @@ class ArmKeys:
     seed_offset: int = 0
     expect_leak: bool = False
     eval_at: list[float] = field(default_factory=list)
+    pretrained_classes: list[str] = added([])
 
     def __post_init__(self) -> None:
         if not all(0 < fraction <= 1 for fraction in self.eval_at):
@@ -54,6 +56,7 @@ class CorpusKeys:
     heldout: float = 0.01
     phrase_marks: list[str] = field(default_factory=list)
     tokens: int | None = None
+    weights: list[float] = added([])
     field: str = "text"
 
     def __post_init__(self) -> None:
@@ -62,6 +65,12 @@ class CorpusKeys:
         require_choice("corpus.builtin", self.builtin, (None, "sotu", *LANGUAGES))
         if not 0 < self.heldout < 1 / 3:
             raise InputError(f"corpus.heldout is {self.heldout}; it must lie between 0 and 1/3.")
+        count = len(self.path or self.dataset)
+        if self.weights and (len(self.weights) != count or count < 2 or not sum(self.weights)):
+            raise InputError(
+                f"corpus.weights has {len(self.weights)} number(s) for {count} source(s). It needs "
+                "one for each of two or more entries in corpus.path, and not all of them 0."
+            )
         if self.dataset_config and len(self.dataset_config) != len(self.dataset):
             raise InputError("corpus.dataset_config needs one entry for each in corpus.dataset.")
 
@@ -101,6 +110,7 @@ class TargetKeys:
 @dataclass
 class HeadKeys:
     transform: bool = False
+    bias: bool = added(True)
 
 
 @dataclass
@@ -115,8 +125,14 @@ class TrainKeys:
     beta2: float = 0.999
     epsilon: float = 1e-6
     clip: float = 1.0
+    optimizer: str = added("adamw")
+    optimizer_arguments: list[str] = added([])  # `train.optimizer.KEY` arrives as "KEY=value".
+    schedule: str = added("linear")
+    cooldown: float = added(0.2)
+    echo: float = added(0.0)
 
     def __post_init__(self) -> None:
+        require_choice("train.schedule", self.schedule, SCHEDULES)
         require_positive("train.", self, "batch", "rate", "epsilon")
         if max(self.beta1, self.beta2) >= 1:
             raise InputError("train.beta1 and train.beta2 must be below 1.")
@@ -124,7 +140,7 @@ class TrainKeys:
 
 @dataclass
 class TrainerKeys:
-    """How a stage runs. Only `precision` is part of what it computes."""
+    """How a stage runs. Only `precision` and `callbacks` are part of what it computes."""
 
     precision: str = "fp32"
     accelerator: str = "auto"
@@ -140,6 +156,8 @@ class TrainerKeys:
     validations: int = 8
     validation_tokens: int = 16_000
     torchmetrics: list[str] = added([])  # Of the validation's targets, for the log alone.
+    callbacks: list[str] = added([])  # Each a `_target_` with its arguments, as JSON.
+    loggers: list[str] = added([])
 
     def __post_init__(self) -> None:
         require_choice("trainer.precision", self.precision, ("fp32", "bf16"))

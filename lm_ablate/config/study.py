@@ -30,6 +30,8 @@ class Arm:
     levels: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     tasks: dict[str, UserClass] = field(default_factory=dict)  # By the eval's name.
+    plugins: dict[str, UserClass] = field(default_factory=dict)  # Optimiser and so on, by label.
+    inherited: list[UserClass] = field(default_factory=list)  # Those of its `pretrained` model.
     referred: set[str] = field(default_factory=set)  # The keys that a `${...}` names.
 
     def section(self, name: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from lm_ablate.backbones.vanilla import VanillaTransformer
 from lm_ablate.backbones.xl import TransformerXL
 from lm_ablate.errors import InputError, raise_problems
+from lm_ablate.hf import rotary_configs
 from lm_ablate.objectives.autoregressive import AutoregressiveLM
 from lm_ablate.objectives.masked import MaskedLM
 from lm_ablate.objectives.permutation import PermutationLM
@@ -20,8 +21,10 @@ _OBJECTIVES = {
     "distilbert": MaskedLM,
     "gpt2": AutoregressiveLM,
     "xlnet": PermutationLM,
+    "modernbert": MaskedLM,
+    "llama": AutoregressiveLM,
 }
-_THEIR_ACTIVATIONS = {"gelu": "gelu_new", "gelu_exact": "gelu", "relu": "relu"}
+_THEIR_ACTIVATIONS = {"gelu": "gelu_new", "gelu_exact": "gelu", "relu": "relu", "silu": "silu"}
 _OUR_ACTIVATIONS = {theirs: ours for ours, theirs in _THEIR_ACTIVATIONS.items()} | {
     "gelu_pytorch_tanh": "gelu",
     "gelu_fast": "gelu",
@@ -36,6 +39,10 @@ _THEIR_KEYS = {
         "distilbert": "dim n_layers n_heads hidden_dim activation dropout max_position_embeddings",
         "gpt2": "n_embd n_layer n_head n_inner activation_function resid_pdrop n_positions",
         "xlnet": "d_model n_layer n_head d_inner ff_activation dropout",
+        "modernbert": "hidden_size num_hidden_layers num_attention_heads intermediate_size "
+        "hidden_activation mlp_dropout max_position_embeddings",
+        "llama": "hidden_size num_hidden_layers num_attention_heads intermediate_size hidden_act "
+        "attention_dropout max_position_embeddings",
     }.items()
 }
 _MORE_DROPOUTS = {
@@ -43,6 +50,8 @@ _MORE_DROPOUTS = {
     "distilbert": ["attention_dropout"],
     "gpt2": ["attn_pdrop", "embd_pdrop"],
     "xlnet": [],
+    "modernbert": ["attention_dropout", "embedding_dropout"],
+    "llama": [],
 }
 # What our backbones compute has no switch for these.
 _FIXED: dict[str, dict[str, Any]] = {
@@ -60,6 +69,11 @@ _FIXED: dict[str, dict[str, Any]] = {
         "add_cross_attention": False,
     },
     "xlnet": {"layer_norm_eps": 1e-12, "attn_type": "bi"},
+    "modernbert": dict.fromkeys(
+        ("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False
+    )
+    | {"decoder_bias": True},
+    "llama": {"attention_bias": False, "mlp_bias": False},
 }
 _ALWAYS_FIXED: dict[str, Any] = {
     "tie_word_embeddings": True,
@@ -83,11 +97,17 @@ def our_record(config: Any, architecture: str) -> dict[str, Any]:
             f"pretrained: the model's type is '{config.model_type}', and only these can be "
             f"imported: {', '.join(_OBJECTIVES)}."
         )
-    require_values(config, _FIXED[config.model_type] | _ALWAYS_FIXED)
+    fixed = _FIXED[config.model_type] | _ALWAYS_FIXED
+    if config.model_type in rotary_configs.STRUCTURES:
+        del fixed["tie_word_embeddings"]
+    require_values(config, fixed)
     switches = {
         "head_transform": objective == MaskedLM,
         "next_sentence": architecture == "BertForPreTraining",
     }
+    if config.model_type == "llama":
+        objective = objective if getattr(config, "is_causal", True) else MaskedLM
+        switches["head_bias"] = False
     return {
         "objective": {"class": objective, "settings": switches},
         "backbone": _our_backbone(config),
@@ -112,6 +132,9 @@ def _our_backbone(config: Any) -> dict[str, Any]:
         lengths = {key: max(getattr(config, key) or 0, 0) for key in ("mem_len", "clamp_len")}
         settings |= lengths | {"activation_dropout": True}
         return {"class": TransformerXL, "settings": settings}
+    if family in rotary_configs.STRUCTURES:
+        settings |= rotary_configs.our_settings(config)
+        return {"class": VanillaTransformer, "settings": settings}
     settings["variant"] = "gpt2" if family == "gpt2" else "bert"
     settings["segments"] = config.type_vocab_size if family == "bert" else 0
     return {"class": VanillaTransformer, "settings": settings}
@@ -120,8 +143,8 @@ def _our_backbone(config: Any) -> dict[str, Any]:
 def _our_layout(config: Any) -> Layout:
     if origin := getattr(config, ORIGIN_KEY, None):
         return Layout(**origin["layout"])
-    if config.model_type == "gpt2":
-        return Layout(config.n_positions)
+    if config.model_type in ("gpt2", "llama"):
+        return Layout(config.max_position_embeddings)
     if config.model_type != "xlnet":
         return Layout(config.max_position_embeddings, segments=2, cls="first")
     reuse = max(config.reuse_len or 0, 0)  # XLNet's code reuses half of a window.
@@ -135,7 +158,8 @@ def their_settings(family: str, model: Any, is_causal: bool) -> dict[str, Any]:
     ours = backbone.settings | {
         "inner": backbone.layers[0].feed_forward.expand.out_features,
         "activation": _THEIR_ACTIVATIONS[backbone.settings["activation"]],
-        "max_length": backbone.longest_input(),  # Positions that were never trained stay behind.
+        # Positions that were never trained stay behind.
+        "max_length": backbone.longest_input() or layout.length,
     }
     settings = {theirs: ours[key] for key, theirs in _THEIR_KEYS[family].items()}
     settings |= dict.fromkeys(_MORE_DROPOUTS[family], ours["dropout"])
@@ -147,6 +171,11 @@ def their_settings(family: str, model: Any, is_causal: bool) -> dict[str, Any]:
         "eos_token_id": specials.eod,
         ORIGIN_KEY: {"objective": type(model).__name__, "layout": asdict(layout)},
     }
+    if family in rotary_configs.STRUCTURES:
+        settings |= rotary_configs.their_settings(family, backbone, is_causal)
+    if family == "modernbert":
+        settings |= {"cls_token_id": specials.cls, "sep_token_id": specials.sep}
+        settings["classifier_activation"] = ours["activation"]
     if family == "bert":
         segments = backbone.segment_embedding.num_embeddings
         settings |= {"type_vocab_size": segments, "is_decoder": is_causal}

@@ -14,10 +14,13 @@ from lm_ablate.backbones.xl import TransformerXL
 from lm_ablate.errors import InputError
 from lm_ablate.hf import weights
 from lm_ablate.hf.configs import their_settings
+from lm_ablate.hf.importing import NEVER_PREDICTED
 from lm_ablate.hf.library import quiet_transformers
+from lm_ablate.hf.rotary_configs import family_of
 from lm_ablate.hf.tokenizer_export import their_tokenizer
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.control import NoPretraining
+from lm_ablate.objectives.gpt_bert import GPTBERT
 from lm_ablate.objectives.permutation import PermutationLM
 
 log = logging.getLogger(__name__)
@@ -59,12 +62,18 @@ def _counterpart(model: Objective) -> tuple[str, bool]:
         reason = "its models have one stack of layers, and this one has two"
     elif reading.ranks is not None or reading.mask is not None:
         reason = "its models read both ways or left to right, and this one does neither"
-    elif model.output_embedding is not backbone.embedding.weight:
+    elif model.output_embedding is not backbone.output_embedding:
         reason = "its language-model heads are on the backbone, and this one is not"
+    elif not isinstance(backbone, VanillaTransformer | TransformerXL):
+        reason = "it has no such backbone"
+    elif isinstance(backbone, VanillaTransformer) and (family := family_of(backbone)):
+        if family == "llama" or not reading.causal:
+            return family, reading.causal
+        reason = "its ModernBERT is never causal"
+    elif changed := _later_switches(backbone):
+        reason = f"none of its models has this {changed} with the other switches"
     elif isinstance(backbone, TransformerXL):
         return "xlnet", reading.causal
-    elif not isinstance(backbone, VanillaTransformer):
-        reason = "it has no such backbone"
     elif backbone.variant == "gpt2":
         if reading.causal and backbone.segment_embedding is None:
             return "gpt2", True
@@ -80,12 +89,26 @@ def _counterpart(model: Objective) -> tuple[str, bool]:
     )
 
 
+def _later_switches(backbone: Any) -> str:
+    """Those that BERT, GPT-2 and XLNet lack."""
+    ours = backbone.settings | vars(backbone.design)
+    classic = {"positions": "learned", "norm": "layer", "bias": True, "tied": True, "window": 0}
+    classic |= {"gated": False, "qk_norm": False, "norm_first": ours.get("variant") == "gpt2"}
+    changed = [key for key, value in classic.items() if ours.get(key, value) != value]
+    changed += ["kv_heads"] * (ours.get("kv_heads") not in (None, ours["heads"]))
+    return ", ".join(f"backbone.{key}" for key in changed)
+
+
 def _why_no_head(model: Objective, family: str) -> str | None:
     if isinstance(model, NoPretraining) or not model.head.is_trained:
         return "it was never trained"
     if isinstance(model, PermutationLM) and family != "xlnet":
         return "it reads the query stream, which only XLNet has in transformers"
-    needs_transform = family in ("bert", "distilbert")
+    if isinstance(model, GPTBERT):
+        return "it predicts a masked token from the position before"
+    if family == "llama" and ((bias := model.head.bias) * (bias > NEVER_PREDICTED)).any():
+        return "Llama's has no bias, so it needs head.bias=false"
+    needs_transform = family in ("bert", "distilbert", "modernbert")
     if (model.head.dense is not None) != needs_transform:
         return f"its counterpart needs head_transform={str(needs_transform).lower()}"
     return None
@@ -98,21 +121,23 @@ def _their_model(transformers: Any, model: Objective, family: str, is_causal: bo
         positions = "backbone.position_embedding.weight"
         ours[positions] = ours[positions][:limit]
     reason = _why_no_head(model, family)
-    name, links = weights.LM_CLASSES[family], [] if reason else weights.LM_HEADS[family]
+    name, links = weights.LM_CLASSES[family], []
     if family == "bert" and is_causal:
         name = "BertLMHeadModel"
     elif family == "bert" and not reason and model.next_sentence is not None and model.cls_first:
-        name, links = "BertForPreTraining", links + weights.NEXT_SENTENCE_HEAD
+        name, links = "BertForPreTraining", weights.NEXT_SENTENCE_HEAD
 
     kind = getattr(transformers, name)
     config = kind.config_class(**their_settings(family, model, is_causal))
     # Tied, GPT-2's head would load without a word whatever ours was.
-    if family == "gpt2" and (reason or ours["head.bias"].any()):
+    if (family == "gpt2" and ours["head.bias"].any()) or (family in ("gpt2", "llama") and reason):
         config.tie_word_embeddings = False
+    if family == "llama":
+        ours |= _as_llama_has_them(probe.backbone)
     theirs = kind(config).eval()
-    links = weights.backbone_links(config) + links
+    links = weights.backbone_links(config) + links + ([] if reason else weights.head_links(config))
     theirs.load_state_dict(weights.to_theirs(links, ours, config.num_attention_heads), strict=False)
-    if not config.tie_word_embeddings:
+    if family == "gpt2" and not config.tie_word_embeddings:
         theirs.lm_head.weight.copy_(_with_bias_folded_in(ours))
 
     if not _agree(theirs.base_model(probe.tokens)[0], probe.states):
@@ -120,7 +145,10 @@ def _their_model(transformers: Any, model: Objective, family: str, is_causal: bo
             f"{type(model).__name__} on this {type(model.backbone).__name__} has no counterpart in "
             f"transformers: with its weights, {config.model_type} computes other states."
         )
-    if not reason and not _agree(theirs(probe.tokens)[0], probe.logits):
+    is_known = ours["head.bias"] > NEVER_PREDICTED
+    if not reason and not _agree(
+        *(x[..., is_known] for x in (theirs(probe.tokens)[0], probe.logits))
+    ):
         reason = f"{name} cannot reproduce its logits"
     if reason:
         log.warning("The language-model head is not exported: %s.", reason)
@@ -131,17 +159,26 @@ class _Probe:
     """A few tokens, and what our model makes of them in single precision on the CPU."""
 
     def __init__(self, model: Objective) -> None:
-        backbone = deepcopy(model.backbone).float().cpu().eval()
+        self.backbone = backbone = deepcopy(model.backbone).float().cpu().eval()
         head = deepcopy(model.head).float().cpu().eval()
         length = min(_PROBE_LENGTH, backbone.longest_input() or _PROBE_LENGTH)
         self.tokens = torch.linspace(0, backbone.vocab_size - 1, length).long()[None]
         problem = model.reading(self.tokens, None, None)
         self.states = backbone(problem).read
-        self.logits = head(self.states, backbone.embedding.weight)
+        self.logits = head(self.states, backbone.output_embedding)
 
 
 def _agree(theirs: Tensor, ours: Tensor) -> bool:
     return torch.allclose(theirs, ours, atol=1e-3, rtol=1e-3)
+
+
+def _as_llama_has_them(backbone: Any) -> dict[str, Tensor]:
+    """It has no norm of the embeddings, but with rotary positions that is one of their table."""
+    named = {"backbone.unembedding.weight": backbone.output_embedding}
+    if backbone.variant != "gpt2":
+        named["backbone.embedding.weight"] = backbone.norm(backbone.embedding.weight)
+        named["backbone.norm.weight"] = backbone.final_norm.weight
+    return named
 
 
 def _with_bias_folded_in(ours: dict[str, Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Loading BERT, DistilBERT, GPT-2 and XLNet into our backbones."""
+"""Loading BERT, DistilBERT, ModernBERT, GPT-2, Llama and XLNet into our backbones."""
 
 import logging
 from pathlib import Path
@@ -19,7 +19,7 @@ from lm_ablate.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 log = logging.getLogger(__name__)
 
-_NEVER_PREDICTED = -1e4  # A logit that leaves no probability, and that fp16 can hold.
+NEVER_PREDICTED = -1e4  # A logit that leaves no probability, and that fp16 can hold.
 
 
 def from_transformers(model: Any, tokenizer: Any = None) -> Objective:
@@ -79,6 +79,8 @@ def _read_weights(transformers: Any, source: str, config: Any) -> dict[str, Tens
 
 def _weights_of(model: Any) -> dict[str, Tensor]:
     output = model.get_output_embeddings()
+    is_untied = model.config.model_type in weights.UNTIED and not model.config.tie_word_embeddings
+    output = None if is_untied else output
     if output is not None and not torch.equal(output.weight, model.get_input_embeddings().weight):
         raise InputError("pretrained: its output embedding is not tied to its input's, as ours is.")
     prefix = weights.BASE_PREFIXES[model.config.model_type] if model.base_model is model else ""
@@ -129,7 +131,7 @@ def _build(
     backbone = record["backbone"]["class"](**shape)
     model: Objective = record["objective"]["class"](backbone, **switches)
 
-    lm_links = weights.LM_HEADS[config.model_type]
+    lm_links = weights.head_links(config)
     links += lm_links if are_present(lm_links) else []
     links += weights.NEXT_SENTENCE_HEAD if switches["next_sentence"] else []
     task_head, task_links = task_head_for(architecture, config)
@@ -152,11 +154,11 @@ def _build(
 
 def _with_added_specials(ours: dict[str, Tensor], rows: int, size: int) -> dict[str, Tensor]:
     """They start as the mean token and are never predicted, so no probability changes."""
-    table, bias = ours["backbone.embedding.weight"], ours["head.bias"][:rows]
-    return ours | {
-        "backbone.embedding.weight": torch.cat([table, table.mean(0).expand(size - rows, -1)]),
-        "head.bias": torch.cat([bias, bias.new_full((size - rows,), _NEVER_PREDICTED)]),
-    }
+    for name in ours.keys() & {"backbone.embedding.weight", "backbone.unembedding.weight"}:
+        table = ours[name][:rows]
+        ours[name] = torch.cat([table, table.mean(0).expand(size - rows, -1)])
+    bias = ours["head.bias"][:rows]
+    return ours | {"head.bias": torch.cat([bias, bias.new_full((size - rows,), NEVER_PREDICTED)])}
 
 
 def _first_line(error: Exception) -> str:

@@ -46,6 +46,11 @@ def module(ours: str | tuple[str, ...], theirs: str, storage: Storage = _SAME) -
     ]
 
 
+def weights_only(*pairs: tuple[str | tuple[str, ...], str]) -> list[Link]:
+    """Of modules without a bias."""
+    return [module(ours, theirs)[0] for ours, theirs in pairs]
+
+
 _BERT_EMBEDDINGS = [
     *tensor("embedding.weight", "embeddings.word_embeddings.weight"),
     *tensor("position_embedding.weight", "embeddings.position_embeddings.weight"),
@@ -66,12 +71,20 @@ _OUTSIDE_LAYERS = {
         *tensor("embedding.weight", "word_embedding.weight"),
         *tensor("query_vector", "mask_emb", _BATCHED),
     ],
+    "modernbert": weights_only(
+        ("embedding", "embeddings.tok_embeddings"),
+        ("norm", "embeddings.norm"),
+        ("final_norm", "final_norm"),
+    ),
+    "llama": weights_only(("embedding", "embed_tokens"), ("norm", "norm")),
 }
 _LAYER_LISTS = {
     "bert": "encoder.layer",
     "distilbert": "transformer.layer",
     "gpt2": "h",
     "xlnet": "layer",
+    "modernbert": "layers",
+    "llama": "layers",
 }
 _IN_EACH_LAYER = {
     "bert": [
@@ -117,6 +130,22 @@ _IN_EACH_LAYER = {
         *module("feed_forward.contract", "ff.layer_2"),
         *module("feed_forward_norm", "ff.layer_norm"),
     ],
+    "modernbert": weights_only(
+        (("query", "key", "value"), "attn.Wqkv"),
+        ("output", "attn.Wo"),
+        ("attention_norm", "attn_norm"),
+        (("feed_forward.expand", "feed_forward.linear"), "mlp.Wi"),
+        ("feed_forward.contract", "mlp.Wo"),
+        ("feed_forward_norm", "mlp_norm"),
+    ),
+    "llama": weights_only(
+        *((name, f"self_attn.{name[0]}_proj") for name in ("query", "key", "value", "output")),
+        ("attention_norm", "input_layernorm"),
+        ("feed_forward.expand", "mlp.gate_proj"),
+        ("feed_forward.linear", "mlp.up_proj"),
+        ("feed_forward.contract", "mlp.down_proj"),
+        ("feed_forward_norm", "post_attention_layernorm"),
+    ),
 }
 
 # From here on, their names are those in a model with a head, and ours those in an objective.
@@ -125,12 +154,16 @@ BASE_PREFIXES = {
     "distilbert": "distilbert.",
     "gpt2": "transformer.",
     "xlnet": "transformer.",
+    "modernbert": "model.",
+    "llama": "model.",
 }
 LM_CLASSES = {
     "bert": "BertForMaskedLM",
     "distilbert": "DistilBertForMaskedLM",
     "gpt2": "GPT2LMHeadModel",
     "xlnet": "XLNetLMHeadModel",
+    "modernbert": "ModernBertForMaskedLM",
+    "llama": "LlamaForCausalLM",
 }
 LM_HEADS = {
     "bert": [
@@ -145,7 +178,13 @@ LM_HEADS = {
     ],
     "gpt2": [],
     "xlnet": tensor("head.bias", "lm_loss.bias"),
+    "modernbert": [
+        *weights_only(("head.dense", "head.dense"), ("head.norm", "head.norm")),
+        *tensor("head.bias", "decoder.bias"),
+    ],
+    "llama": [],
 }
+UNTIED = {"modernbert": "decoder.weight", "llama": "lm_head.weight"}
 NEXT_SENTENCE_HEAD = [
     *module("next_sentence.dense", "bert.pooler.dense"),
     *module("next_sentence.classifier", "cls.seq_relationship"),
@@ -158,7 +197,15 @@ def backbone_links(config: Any) -> list[Link]:
     for depth in range(config.num_hidden_layers):
         theirs = f"{base}{_LAYER_LISTS[family]}.{depth}."
         links += _within(_IN_EACH_LAYER[family], f"backbone.layers.{depth}.", theirs)
-    return links
+    return [link for link in links if link.theirs != "model.layers.0.attn_norm.weight"]
+
+
+def head_links(config: Any) -> list[Link]:
+    family = config.model_type
+    is_untied = family in UNTIED and not config.tie_word_embeddings
+    return LM_HEADS[family] + (
+        tensor("backbone.unembedding.weight", UNTIED[family]) if is_untied else []
+    )
 
 
 def _within(links: list[Link], ours: str, theirs: str) -> Iterator[Link]:

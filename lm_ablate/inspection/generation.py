@@ -11,7 +11,7 @@ from lm_ablate.backbones.base import Problem
 from lm_ablate.backbones.cache import KeyValueCache
 from lm_ablate.backbones.transformer import Transformer
 from lm_ablate.errors import InputError
-from lm_ablate.evals.probes.passages import frame, predicting
+from lm_ablate.evals.probes.passages import frame, longest_window, predicting
 from lm_ablate.objectives.base import Objective
 
 GAP = "___"
@@ -60,7 +60,7 @@ def generate(
 
 def _reach(model: Objective) -> int:
     """The most tokens that it has learned to attend to."""
-    return model.backbone.longest_input() or model.layout.length + model.backbone.mem_len
+    return longest_window(model) or model.layout.length + model.backbone.mem_len
 
 
 def _cached(model: Objective, ids: list[int], sample: Sampler) -> Iterator[int]:

@@ -49,7 +49,7 @@ def check_objective(model: Objective, **layout: Any) -> None:
             for pair in product(posers, repeat=2):
                 _check_steps(twin, pair, windows)
         if twin.can_hide:
-            bare = replace(Window.of(lanes.window(0).tokens[:2]), special=windows[0].special[:2])
+            bare = replace(Window.plain(lanes.window(0).tokens[:2]), special=windows[0].special[:2])
             hidden = torch.zeros_like(bare.special).index_fill_(1, torch.arange(2, 5), True)
             _check_steps(twin, [lambda w: twin.hide(w, hidden & ~w.special)], [bare], "`hide`: ")
         _check_padding(twin, windows[0].tokens)

@@ -45,6 +45,7 @@ def panels_of(
     problem = pose(replace(window, seed=seed, first_part=first_part))
     assert problem.weights is not None and problem.labels is not None
     names = {token: f"[{name.upper()}]" for name, token in vars(model.tokenizer.specials).items()}
+    names |= {n: f"[{name.upper()}]" for name, n in model.backbone.added_tokens.items()}
     names |= dict(enumerate(words, _FIRST_WORD))
     inputs = [names.get(token, "[RANDOM]") for token in problem.tokens[0].tolist()]
 

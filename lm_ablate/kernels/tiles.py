@@ -23,6 +23,7 @@ class Placing(NamedTuple):
     first: Tensor
     own_segment: Tensor | None  # (B, 1, Q, 1), int32
     key_segments: Tensor | None  # (B, 1, 1, K), int32
+    keys: Tensor | None = None  # (B, 1, 1, K) in place of 0, 1, 2, ..., which the kernel needs.
 
 
 class Tile:
@@ -105,7 +106,7 @@ def _place(tile: Tile, placing: Placing) -> None:
     shape = tile.shape
     least, most = (int(each) for each in tile.queries(placing.first).aminmax())
     shape.least_distance, shape.distances = least, most - least + shape.keys
-    shape.first, shape.own_segment, shape.key_segments = map(tile.lines, placing)
+    shape.first, shape.own_segment, shape.key_segments = map(tile.lines, placing[:3])
 
 
 def _keys_seen(allowed: Tensor | None, start: int, stop: int) -> int | None:

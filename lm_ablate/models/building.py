@@ -1,18 +1,28 @@
 """From a stage's settings to a model, and to the budget that it trains on."""
 
+import re
+import traceback
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from lm_ablate.errors import InputError, raise_problems
 from lm_ablate.evals.probes.passages import require_trained_head
 from lm_ablate.models.keys import SHARED_SWITCHES
-from lm_ablate.models.registry import FROM_CHECKPOINT, MIXTURE, OPTIMIZER, class_named
-from lm_ablate.models.user_code import UserClass, constructor_parameters, eval_kind
+from lm_ablate.models.registry import FROM_CHECKPOINT, MIXTURE, class_named
+from lm_ablate.models.user_code import (
+    UserClass,
+    constructor_parameters,
+    eval_kind,
+    follows_the_scale,
+)
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.control import NoPretraining
+from lm_ablate.optimizers.optimization import arguments_of
 from lm_ablate.settings import section
 from lm_ablate.text.lanes import check_batch
 from lm_ablate.text.layout import Layout
@@ -23,6 +33,8 @@ Settings = Mapping[str, Any]
 Classes = Mapping[str, UserClass]
 
 _OFF = {"spans": False, "unit": "token", "next_sentence": False, "head_transform": False}
+_OFF |= {"head_bias": True}
+_BY_TOKEN = re.compile(r"(\w+\.)?(un)?embedding\.weight|(head\.)?bias")
 _PICKING = ("spans", "unit")
 
 
@@ -59,15 +71,28 @@ def build_model(
             raise InputError(f"backbone.{min(extra)} has no effect on the pretrained backbone.")
         shape = imported.backbone.settings | changes
         arguments["head_transform"] = imported.head.dense is not None
+        arguments["head_bias"] = imported.head.bias.requires_grad
         if keeps_objective:
             arguments = imported.settings
-    model = _construct(objective_class, arguments, _construct(backbone_class, shape))
+    model = _construct(objective_class, arguments, _backbone(backbone_class, shape))
     if not isinstance(model, Objective):
         raise InputError(f"{objective_class.__name__} must be a subclass of lm_ablate.Objective.")
     if imported is not None:
         _inherit_weights(model, imported, will_train=bool(data))
+    elif "max_length" in shape and model.extra_positions:  # Which only a built objective can tell.
+        shape["max_length"] += model.extra_positions
+        model = _construct(objective_class, arguments, _backbone(backbone_class, shape))
     model.adopt(tokenizer, layout)
     return model
+
+
+def _backbone(kind: Any, shape: dict[str, Any]) -> Any:
+    """One that takes no `init` gets the study's, which then decides only the output bias."""
+    takes_init = "init" in arguments_of(kind)
+    backbone = _construct(kind, {k: v for k, v in shape.items() if takes_init or k != "init"})
+    if not takes_init and follows_the_scale(kind):
+        backbone.init = shape.get("init", "paper")
+    return backbone
 
 
 def _construct(kind: Any, arguments: Settings, *first: Any) -> Any:
@@ -113,7 +138,7 @@ def _inherited_layout(theirs: Layout, data: Settings, objective_class: Any) -> L
 
 
 def _inherit_weights(model: Objective, imported: Objective, will_train: bool) -> None:
-    model.backbone.load_state_dict(imported.backbone.state_dict())
+    _load_rows(model.backbone, imported.backbone, model, imported)
     is_same_objective = type(model) is type(imported)
     if not (is_same_objective or will_train) and model.encoder() is not model.backbone:
         raise InputError(
@@ -121,19 +146,33 @@ def _inherit_weights(model: Objective, imported: Objective, will_train: bool) ->
         )
     if is_same_objective:  # With any parts that the objective adds, such as a generator.
         try:
-            model.load_state_dict(imported.state_dict(), strict=False)
+            _load_rows(model, imported, model, imported, strict=False)
         except RuntimeError as error:
             raise InputError(
                 f"The objective's settings do not fit `pretrained`: {error}"
             ) from error
-    elif all(each.output_embedding is each.backbone.embedding.weight for each in (model, imported)):
-        model.head.load_state_dict(imported.head.state_dict())
+    elif all(each.output_embedding is each.backbone.output_embedding for each in (model, imported)):
+        _load_rows(model.head, imported.head, model, imported)
     if model.next_sentence is not None and imported.next_sentence is not None:
         model.next_sentence.load_state_dict(imported.next_sentence.state_dict())
     # Both heads were fitted to the states that the checkpoint's own objective reads, and more
     # pre-training would move the states away from under a fine-tuned one.
     model.head.is_trained &= is_same_objective
     model.task_head = imported.task_head if is_same_objective and not will_train else None
+
+
+def _load_rows(
+    part: nn.Module, source: nn.Module, model: Objective, imported: Objective, strict: bool = True
+) -> None:
+    """An objective's own tokens are matched by name. A new one keeps the row that it has."""
+    new, old = model.backbone.added_tokens, imported.backbone.added_tokens
+    ours, theirs = part.state_dict(), source.state_dict()
+    for key in ours.keys() & theirs.keys() if new != old else ():
+        if _BY_TOKEN.fullmatch(key):
+            rows = [theirs[key][old[n]] if n in old else ours[key][at] for n, at in new.items()]
+            shared = theirs[key][: len(theirs[key]) - len(old)]
+            theirs[key] = torch.cat([shared, *(row[None] for row in rows)])
+    part.load_state_dict(theirs, strict)
 
 
 def check_model(
@@ -162,9 +201,18 @@ def check_model(
     raise_problems(problems)
 
 
-def build_optimization(settings: Settings, steps: int) -> Any:
-    own = {k: v for k, v in section(settings, "train").items() if k not in ("tokens", "batch")}
-    return class_named(OPTIMIZER)(**own, steps=steps)
+def try_step(model: Objective) -> None:
+    """One forward and backward pass at the model's real size, without its weights."""
+    try:
+        cost_of(model)
+    except InputError:
+        raise
+    except Exception as error:
+        line = traceback.extract_tb(error.__traceback__)[-1]
+        raise InputError(
+            f"A training step fails with {type(error).__name__}: {error} "
+            f"({Path(line.filename).name}, line {line.lineno})."
+        ) from error
 
 
 def count_steps(model: Objective, settings: Settings, classes: Classes) -> int:

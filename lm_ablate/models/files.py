@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lm_ablate.errors import InputError
+from lm_ablate.models.origins import FORMAT, RECORD_FILE
 from lm_ablate.models.registry import class_named
 from lm_ablate.objectives.base import Objective
 from lm_ablate.rebuildable import Rebuildable
@@ -15,8 +16,6 @@ from lm_ablate.storage import atomic_file, read_record, write_record
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.tokenizers.base import load_tokenizer
 
-FORMAT = 1
-RECORD_FILE = "model.json"
 WEIGHTS_FILE = "weights.pt"
 _CLASS = "<class>"
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from lm_ablate.errors import InputError, require_positive
+from lm_ablate.settings import added
 
 
 def _require_a_chance(dropout: float) -> None:
@@ -17,6 +18,7 @@ SHARED_SWITCHES = {
     "targets.unit": "unit",
     "targets.next_sentence": "next_sentence",
     "head.transform": "head_transform",
+    "head.bias": "head_bias",
 }
 
 
@@ -27,7 +29,7 @@ class NoKeys:
 
 @dataclass
 class PickerlessKeys:
-    switches: ClassVar[tuple[str, ...]] = ("targets.next_sentence", "head.transform")
+    switches: ClassVar[tuple[str, ...]] = ("targets.next_sentence", "head.transform", "head.bias")
 
 
 @dataclass
@@ -35,8 +37,16 @@ class MaskedKeys:
     rate: float = 0.15
     random: float = 0.1
     unchanged: float = 0.1
+    final_rate: float | None = added(None)
 
     switches: ClassVar[tuple[str, ...]] = tuple(SHARED_SWITCHES)
+
+
+@dataclass
+class GPTBERTKeys(MaskedKeys):
+    rate: float = 0.3
+    final_rate: float | None = 0.15
+    causal: float = 0.0625
 
 
 @dataclass
@@ -50,6 +60,7 @@ class PermutationKeys:
 @dataclass
 class QueryMaskedKeys:
     rate: float = 0.15
+    final_rate: float | None = added(None)
 
     switches: ClassVar[tuple[str, ...]] = tuple(SHARED_SWITCHES)
 
@@ -67,6 +78,7 @@ class MixtureKeys(PickerlessKeys):
     parts: list[str] = field(default_factory=list)  # Their own keys are `objective.PART.KEY`.
     shares: list[float] = field(default_factory=list)
     in_turn: bool = False
+    final_shares: list[float] = added([])
 
 
 @dataclass
@@ -123,6 +135,12 @@ class TransformerKeys:
     dropout: float = 0.0
     activation: str = "gelu"
     init: str = "small"
+    norm: str = added("layer")
+    norm_first: bool | None = added(None)  # None is as the variant has it.
+    gated: bool = added(False)
+    qk_norm: bool = added(False)
+    window: int = added(0)
+    global_every: int = added(0)
 
     def __post_init__(self) -> None:
         require_positive("backbone.", self, "inner")
@@ -132,6 +150,18 @@ class TransformerKeys:
 @dataclass
 class VanillaKeys(TransformerKeys):
     variant: str = "bert"
+    segments: int | None = added(None)
+    positions: str = added("learned")
+    rope_base: float = added(10_000.0)
+    local_rope_base: float | None = added(None)
+    epsilon: float | None = added(None)
+    bias: bool = added(True)
+    kv_heads: int | None = added(None)
+    tied: bool = added(True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("backbone.", self, "rope_base", "local_rope_base", "epsilon")
 
 
 @dataclass

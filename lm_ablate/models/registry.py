@@ -25,6 +25,8 @@ CLASS_KEYS: dict[str, dict[str, type]] = {
         "Electra": keys.ElectraKeys,
         MIXTURE: keys.MixtureKeys,
         "PermutationLM": keys.PermutationKeys,
+        "GPTBERT": keys.GPTBERTKeys,
+        "MPNet": keys.QueryMaskedKeys,
         "ELMo": keys.PickerlessKeys,
         "SkipGram": keys.SkipGramKeys,
         "GloVe": keys.GloVeKeys,
@@ -56,3 +58,12 @@ def class_named(name: str, classes: Sequence[type] = ()) -> Any:
             f"FILE.py:{name}."
         )
     return get_class(_TARGETS[name])
+
+
+def foreign_classes(record: Any) -> set[str]:
+    """The user's classes that a saved model's record names, a mixture's parts included."""
+    if not isinstance(record, dict | list):
+        return set()
+    named = {record.get(key) for key in ("class", "<class>")} if isinstance(record, dict) else set()
+    inner = map(foreign_classes, record.values() if isinstance(record, dict) else record)
+    return {name for name in named if isinstance(name, str)}.union(*inner) - _TARGETS.keys()

@@ -4,7 +4,10 @@ import ast
 import importlib
 import inspect
 import sys
+import sysconfig
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, make_dataclass
 from functools import cache
 from pathlib import Path
@@ -43,6 +46,20 @@ class UserClass:
         if not isinstance(found := _import(self), type):
             raise InputError(f"{self.name} is an eval's record, and a class is needed here.")
         return found
+
+    @property
+    def label(self) -> str:
+        """What stands for it in settings, and so in keys."""
+        return f"{self.name} {self.digest}"
+
+    @property
+    def has_its_own_optimizer(self) -> bool:
+        method = getattr(self.load(), "configure_optimizers", None)
+        return method is not None and not method.__module__.startswith("lm_ablate.")
+
+    @property
+    def may_have_a_scheduler(self) -> bool:
+        return self.has_its_own_optimizer and "schedul" in str(self.sources).lower()
 
     def schema(self) -> type:
         return _schema(self)
@@ -107,8 +124,27 @@ def _import(user: UserClass) -> type | EvalKind:
         (Path(copy.name) / relative).write_text(text, "utf-8")
     earlier = tuple(each.name for each in _copies)
     for name, module in list(sys.modules.items()):  # Two users' files may share a name.
-        if earlier and str(vars(module).get("__file__")).startswith(earlier):
+        if earlier and str(getattr(module, "__dict__", {}).get("__file__")).startswith(earlier):
             del sys.modules[name]
+    with _without_originals(user):
+        return _import_from(copy, user)
+
+
+@contextmanager
+def _without_originals(user: UserClass) -> Iterator[None]:
+    """A notebook may have imported the same files. It keeps its modules, and we get ours."""
+    libraries = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    names = (path.removesuffix(".py").removesuffix("/__init__") for path, _ in user.sources)
+    found = {name: sys.modules.get(name) for name in (each.replace("/", ".") for each in names)}
+    files = {name: getattr(module, "__file__", None) for name, module in found.items()}
+    theirs = {n: sys.modules.pop(n) for n, f in files.items() if f and not f.startswith(libraries)}
+    try:
+        yield
+    finally:
+        sys.modules.update(theirs)
+
+
+def _import_from(copy: tempfile.TemporaryDirectory[str], user: UserClass) -> type | EvalKind:
     if user.module in sys.modules:
         raise InputError(f"{user.module}.py has the name of a module that is in use. Rename it.")
     _copies.append(copy)
@@ -150,6 +186,9 @@ def _schema(user: UserClass) -> type:
             typed = (kind, parameter.default) if name in direct else (kind | None, None)
             is_later = name not in direct and _is_added_to_ours(owners[name], name)
             keys.append((name, typed[0], added(None) if is_later else field(default=typed[1])))
+    if follows_the_scale(user.load()) and "init" not in parameters:
+        # Released runs of such a backbone had no output bias, which is what `paper` gives.
+        keys.append(("init", str, field(default="small", metadata={"neutral": "paper"})))
     switches = tuple(key for key, argument in SHARED_SWITCHES.items() if argument in parameters)
     can_hide = sum("hide" in vars(ancestor) for ancestor in user.load().__mro__) > 1
     traits = {"switches": switches, "can_hide": can_hide, "allows_negative": True}
@@ -157,8 +196,16 @@ def _schema(user: UserClass) -> type:
     return make_dataclass("UserKeys", keys, namespace=traits)
 
 
+def follows_the_scale(kind: type) -> bool:
+    """Whether it is a backbone with no `init` of its own, nor of one of ours."""
+    bases = [each for each in kind.__mro__ if each.__module__.startswith("lm_ablate.backbones")]
+    is_direct = [each.__name__ for each in bases] == ["Backbone"]
+    return is_direct and next(each for each in kind.__mro__ if "init" in vars(each)) is bases[0]
+
+
 def _is_added_to_ours(owner: type, name: str) -> bool:
     """A subclass inherits what we add to its base, which must leave its stage keys alone too."""
     schemas = (each.get(owner.__name__) for each in CLASS_KEYS.values())
-    is_ours = owner.__module__.startswith("lm_ablate.")
+    # Subclasses had `segments` as a key before `vanilla` did.
+    is_ours = owner.__module__.startswith("lm_ablate.") and name != "segments"
     return is_ours and any(name in neutral_values(schema) for schema in schemas if schema)

@@ -1,6 +1,7 @@
 """The base of all pre-training objectives."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,15 +11,19 @@ from torch import Tensor, nn
 from lm_ablate.backbones.base import Backbone, Problem, States
 from lm_ablate.errors import InputError
 from lm_ablate.kernels.choice import is_plain
-from lm_ablate.objectives.learner import Learner, Optimization
+from lm_ablate.objectives.learner import Learner
+from lm_ablate.objectives.parts.embedding import mean_states
 from lm_ablate.objectives.parts.heads import NextSentenceHead, TokenHead
 from lm_ablate.objectives.parts.mean_loss import MeanLoss
 from lm_ablate.objectives.parts.memory import LaneMemory
+from lm_ablate.objectives.parts.own_batches import as_window
 from lm_ablate.objectives.parts.targets import TargetPicker
+from lm_ablate.optimizers.optimization import Optimization
 from lm_ablate.rebuildable import Rebuildable
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
-from lm_ablate.text.tokenizers.base import Tokenizer
+from lm_ablate.text.store import smoothed_log_probabilities
+from lm_ablate.text.tokenizers.base import BareIds, Tokenizer
 from lm_ablate.text.window import Window
 
 _LEAST_CONTINUATIONS = 0.15  # Ordinary text gives 0.3 to 0.5, by the length of the window.
@@ -39,6 +44,9 @@ class Objective(Rebuildable, Learner):
     reads_both_sides = True  # In fine-tuning.
     is_language_model = True  # Word vectors are not: they have no context to leak or to show.
     has_heldout_loss = True
+    hides_in_turn = False  # Says that `hide` gives the chain rule, where its masks cannot show it.
+    special_tokens: Sequence[str] = ()  # Names of its own. Their ids are `special_ids`.
+    mask_id: int | None = None  # For training on token ids, without a tokenizer.
 
     def __init__(
         self,
@@ -47,17 +55,20 @@ class Objective(Rebuildable, Learner):
         head_transform: bool = False,
         next_sentence: bool = False,
         optimization: Optimization | None = None,
+        head_bias: bool = True,
     ) -> None:
         super().__init__(optimization)
         self.backbone = backbone
-        activation = backbone.settings.get("activation", "gelu")
-        self.head = TokenHead(backbone.width, backbone.vocab_size, head_transform, activation)
+        if self.special_tokens:
+            self.special_ids = [backbone.token_named(name) for name in self.special_tokens]
+        self.head = TokenHead.over(backbone, head_transform, head_bias)
         self.next_sentence = NextSentenceHead(backbone.width) if next_sentence else None
         self.task_head: nn.Module | None = None  # Comes with an imported, fine-tuned model.
         self.layout = Layout()
         self.memory = LaneMemory()
         self._validation_memory = LaneMemory()
         self._compiled: dict[str, Any] = {}
+        self._longest_bare = 0
 
     def pose(self, window: Window) -> Problem:
         """The training problem. Runs on the CPU, and takes its chance from `window.random`."""
@@ -80,6 +91,16 @@ class Objective(Rebuildable, Learner):
         """What its loss on a whole text is: "exact", a "bound" or a "pseudo"-likelihood."""
         return "pseudo" if self.sees_both_sides else "exact"
 
+    @property
+    def extra_positions(self) -> int:
+        """How many more positions than its window a problem may need."""
+        return len(self.special_tokens)
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether its steps can be compiled for one shape."""
+        return not getattr(getattr(self, "picker", None), "final_k", None)
+
     def posers(self) -> list[tuple[float, Poser]]:
         """Each kind of problem that training meets, with its share of the steps."""
         return [(1.0, self.pose)]
@@ -91,6 +112,17 @@ class Objective(Rebuildable, Learner):
 
     def require_solvable(self, problem: Problem) -> None:
         self.backbone.require_solvable(problem)
+        if problem.positions is not None and not self.backbone.takes_positions:
+            raise InputError(
+                f"{type(self).__name__} sets its tokens' positions, and "
+                f"{type(self.backbone).__name__} does not say `takes_positions`."
+            )
+        if problem.span > (room := self.backbone.longest_input() or problem.span):
+            raise InputError(
+                f"{type(self).__name__} poses a problem of {problem.span} positions, and the "
+                f"backbone has {room}. Give the class `extra_positions`: the most that a problem "
+                "needs beyond its window."
+            )
 
     def row_losses(self, problem: Problem, states: States) -> dict[str, Tensor]:
         """Each term as a (batch,) sum over targets. `tokens` is what `heldout` reports."""
@@ -114,7 +146,7 @@ class Objective(Rebuildable, Learner):
 
     @property
     def output_embedding(self) -> Tensor:
-        return self.backbone.embedding.weight
+        return self.backbone.output_embedding
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head(states, self.output_embedding)
@@ -144,6 +176,15 @@ class Objective(Rebuildable, Learner):
         """(batch, length, width) states, as fine-tuning sees them. `padding` is true at pads."""
         return self.encoder()(self.reading(tokens, segments, padding), None).read
 
+    @torch.no_grad()
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """(texts, width) on the CPU: the mean of each text's last states, without dropout."""
+        was_training = self.training
+        try:
+            return mean_states(self.eval(), [texts] if isinstance(texts, str) else list(texts))
+        finally:
+            self.train(was_training)
+
     @property
     def cls_first(self) -> bool:
         """Whether fine-tuning puts CLS before the text, or else after it."""
@@ -162,7 +203,7 @@ class Objective(Rebuildable, Learner):
                 f"is {self.backbone.vocab_size}."
             )
         self.check(layout)
-        self.backbone.train_on_length(layout.length)
+        self.backbone.train_on_length(layout.length + self.extra_positions)
         self.attach(tokenizer, layout)
 
     def attach(self, tokenizer: Tokenizer, layout: Layout) -> None:
@@ -178,9 +219,10 @@ class Objective(Rebuildable, Learner):
             self.picker.check(store)
         if self.next_sentence is not None:
             check_continuations(lanes)
-        if self.backbone.init == "small" and not self.head.bias.any():
-            unigram = torch.from_numpy(lanes.split.unigram_log_probabilities())
-            self.head.bias.data.fill_(unigram.min())[: len(unigram)] = unigram
+        bias = self.head.bias
+        if self.backbone.init != "paper" and bias.requires_grad and not bias.any():
+            unigram = torch.from_numpy(smoothed_log_probabilities(lanes.counts))
+            bias.data.fill_(unigram.min())[: len(unigram)] = unigram
 
     def start_training(self, lanes: Lanes, steps: int) -> None:
         """Preparation that takes too long for a check. It may be called more than once."""
@@ -192,15 +234,48 @@ class Objective(Rebuildable, Learner):
             if stage == "fit":
                 self.start_training(lanes, self.total_steps())
 
+    def on_train_start(self) -> None:
+        settings = {"objective": self.settings, "backbone": self.backbone.settings}
+        settings |= {"data": vars(self.layout), "train": vars(self.optimization)}
+        flat = {f"{part}.{k}": v for part, own in settings.items() for k, v in own.items()}
+        for logger in () if self.is_journalled else self.loggers:
+            logger.log_hyperparams(
+                {k: v for k, v in flat.items() if isinstance(v, str | int | float)}
+            )
+
     def problem_for(self, window: Window, pose: Poser | None = None) -> Problem:
         """`pose`, and the read of CLS that next-sentence prediction adds to any objective."""
         problem = (pose or self.pose)(window)
-        if self.next_sentence is not None:
-            problem.pooled = window.cls
+        if self.next_sentence is not None and window.cls is not None:
+            problem.pooled = problem.place_of(window.cls)
         return problem
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        return self.problem_for(batch) if isinstance(batch, Window) else batch
+        if (window := as_window(batch)) is None:
+            return batch
+        return self._problem_for_bare(window) if window.is_bare else self.problem_for(window)
+
+    def _problem_for_bare(self, window: Window) -> Problem:
+        """What `prepare_for` and the lanes do, for the ids of a user's own loader."""
+        size = self.backbone.vocab_size
+        if not 0 <= int(window.tokens.min()) <= int(window.tokens.max()) < size:
+            raise InputError(f"The batch has token ids outside the backbone's 0 to {size - 1}.")
+        is_guess = not hasattr(self, "tokenizer") and self.mask_id is None
+        if window.length > self._longest_bare and (self.training or not hasattr(self, "tokenizer")):
+            self._longest_bare = window.length
+            tokenizer = getattr(self, "tokenizer", None) or BareIds(size, self.mask_id)
+            self.adopt(tokenizer, replace(self.layout, length=window.length))
+        if self.training and self._trainer is not None and not window.step:
+            step, lane = self.steps_done, self.share_of_step() * window.batch
+            window = replace(window, step=step, first_lane=lane, progress=self.progress_at(step))
+        problem, mask = self.problem_for(window), self.tokenizer.specials.mask
+        if is_guess and (problem.tokens == mask).sum() > (window.tokens == mask).sum():
+            warnings.warn(
+                f"The model has no tokenizer, so id {mask} stands for MASK, as in ours. Set "
+                "`model.mask_id` if yours is another.",
+                stacklevel=1,
+            )
+        return problem
 
     def summed_losses(self, batch: Problem) -> tuple[dict[str, Tensor], Tensor]:
         assert batch.weights is not None
@@ -235,7 +310,10 @@ class Objective(Rebuildable, Learner):
 
     def compile_steps(self, is_wanted: bool = True) -> bool:
         parts: dict[str, Any] = {"backbone": self.backbone.forward, "row_losses": self.row_losses}
-        self._compiled = {n: torch.compile(f, dynamic=False) for n, f in parts.items() if is_wanted}
+        dynamic = False if self.has_fixed_shapes else None  # None: from the second shape on.
+        self._compiled = {
+            n: torch.compile(f, dynamic=dynamic) for n, f in parts.items() if is_wanted
+        }
         return is_wanted
 
     def _fastest(self, name: str) -> Any:
@@ -267,7 +345,7 @@ class Objective(Rebuildable, Learner):
         if self.optimization.steps or self.trainer.max_steps > 0:
             return super().total_steps()
         epochs = self.trainer.max_epochs or 0
-        return epochs * self._steps_per_pass if epochs > 0 else super().total_steps()
+        return max(epochs, 0) * getattr(self, "_steps_per_pass", 0) or super().total_steps()
 
 
 def check_continuations(lanes: Lanes) -> None:

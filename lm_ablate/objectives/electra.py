@@ -1,5 +1,6 @@
 """ELECTRA: telling a text's own tokens from those that a small masked model put in."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -36,13 +37,16 @@ class Electra(Objective):
         weight: float = 50.0,
         spans: bool = False,
         unit: str = "token",
+        final_rate: float | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(backbone, **shared)
-        self.picker, self.weight = TargetPicker.at_rate(rate, spans, unit), weight
+        self.picker, self.weight = TargetPicker.at_rate(rate, spans, unit, final_rate), weight
         self.generator = _narrower(backbone, generator_size)
-        transform, activation = self.head.dense is not None, self.head.activation
-        self.head = TokenHead(self.generator.width, backbone.vocab_size, transform, activation)
+        for name in self.special_tokens:
+            self.generator.token_named(name)
+        transform, has_bias = self.head.dense is not None, self.head.bias.requires_grad
+        self.head = TokenHead.over(self.generator, transform, has_bias)
         width = backbone.width
         self.judge = nn.Sequential(nn.Linear(width, width), nn.GELU("tanh"), nn.Linear(width, 1))
         initialise_normal(self.judge)
@@ -50,7 +54,7 @@ class Electra(Objective):
 
     @property
     def output_embedding(self) -> Tensor:
-        return self.generator.embedding.weight
+        return self.generator.output_embedding
 
     def pose(self, window: Window) -> Problem:
         problem = masked_problem(window, self.picker(window), self.tokenizer.specials.mask)
@@ -109,6 +113,8 @@ def _narrower(backbone: Backbone, share: float) -> Backbone:
         )
     heads = max(round(share * settings["heads"]), min(settings["heads"], _FEWEST_HEADS))
     width = 2 * heads * max(round(share * settings["width"] / (2 * heads)), 2)
+    if settings.get("kv_heads"):
+        settings["kv_heads"] = math.gcd(settings["kv_heads"], heads)
     if settings.get("inner"):
         settings["inner"] = max(settings["inner"] * width // settings["width"], 1)
     settings |= {"width": width, "heads": heads} | ({"mem_len": 0} if "mem_len" in settings else {})

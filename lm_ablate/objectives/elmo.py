@@ -28,6 +28,8 @@ class ELMo(AutoregressiveLM):
         super().__init__(backbone, **shared)
         self.backward_backbone = type(backbone)(**backbone.settings)
         self.backward_backbone.embedding = backbone.embedding
+        if len(backbone.token_tables()) > 1:
+            self.backward_backbone.unembedding = backbone.unembedding
         self.layout = Layout(direction="both")
 
     def check(self, layout: Layout) -> None:
@@ -37,7 +39,7 @@ class ELMo(AutoregressiveLM):
 
     def adopt(self, tokenizer: Tokenizer, layout: Layout) -> None:
         super().adopt(tokenizer, layout)
-        self.backward_backbone.train_on_length(layout.length)
+        self.backward_backbone.train_on_length(layout.length + self.extra_positions)
 
     def forward(self, problem: Problem, memory: LaneMemory | None = None) -> States:
         rows = len(problem.tokens)

@@ -1,36 +1,17 @@
 """The optimisation that pre-training and fine-tuning share."""
 
-from dataclasses import dataclass
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from lightning import LightningModule
 from torch import Tensor, nn
+from torchmetrics import Metric
 
+from lm_ablate.backbones.base import Backbone
 from lm_ablate.errors import InputError
-
-
-@dataclass(frozen=True)
-class Optimization:
-    """AdamW, with a linear warm-up and a linear decay."""
-
-    rate: float = 1.5e-3
-    warmup: float = 0.05  # A share of the steps if below 1, else a number of steps.
-    final_rate: float = 0.0  # As a share of `rate`.
-    weight_decay: float = 0.01
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-6
-    clip: float = 1.0  # The largest gradient norm; 0 for no limit.
-    steps: int | None = None  # By default, the trainer's.
-
-    def rate_at(self, step: int, steps: int) -> float:
-        warmup = round(self.warmup * steps if self.warmup < 1 else self.warmup)
-        if step < warmup:
-            return self.rate * (step + 1) / warmup
-        left = max(steps - step, 0) / max(steps - warmup, 1)
-        return self.rate * (self.final_rate + (1 - self.final_rate) * left)
+from lm_ablate.optimizers.optimization import Optimization
 
 
 class Learner(LightningModule):
@@ -47,6 +28,9 @@ class Learner(LightningModule):
         self.steps_done = 0
         self.tokens_read = 0  # By this process.
         self.last_step: dict[str, Tensor] = {}  # Each term's global sum, and the `count`.
+        self.last_rate = 0.0
+        self.is_journalled = False  # In a study, whose loop logs the losses and settings itself.
+        self.overheard: dict[str, list[float]] | None = None  # If set, `log` writes here.
         self._micro_batches: list[dict[str, Tensor]] = []
 
     def summed_losses(self, batch: Any) -> tuple[dict[str, Tensor], Tensor]:
@@ -68,6 +52,14 @@ class Learner(LightningModule):
         """Factors on the learning rate, for the parameters that have one."""
         return {}
 
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """A study also runs a model outside Lightning's hooks: to try, validate and score it."""
+        if self.overheard is not None:
+            number = value.compute() if isinstance(value, Metric) else value
+            self.overheard.setdefault(name, []).append(float(number))
+        elif self._trainer is not None:
+            super().log(name, value, *args, **kwargs)
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         self._seed_dropout()
         self.tokens_read += self.tokens_in(batch)
@@ -75,22 +67,31 @@ class Learner(LightningModule):
         self._micro_batches.append({k: v.detach() for k, v in terms.items()} | {"count": count})
         return torch.stack(list(terms.values())).sum()
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> Any:
+        """Only groups with a `scale` follow our schedule, and none does under a scheduler."""
         settings, scales = self.optimization, self.rate_scales()
-        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+        hidden = set(self.hidden_matrices() if settings.optimizer == "muon" else ())
+        groups: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
         for parameter in self.parameters():
             if parameter.requires_grad:
                 # Biases and norms are spared; Transformer-XL's u, v and b are matrices, and not.
                 decay = settings.weight_decay if parameter.ndim > 1 else 0.0
-                groups.setdefault((decay, scales.get(parameter, 1.0)), []).append(parameter)
-        return torch.optim.AdamW(
-            [{"params": p, "weight_decay": d, "scale": s} for (d, s), p in groups.items()],
-            lr=settings.rate,
-            betas=(settings.beta1, settings.beta2),
-            eps=settings.epsilon,
-            # A fused step unscales fp16 gradients itself, too late for our clipping.
-            fused=self.trainer.precision != "16-mixed",
-        )
+                kind = decay, scales.get(parameter, 1.0), parameter in hidden
+                groups.setdefault(kind, []).append(parameter)
+        described = [
+            {"params": each, "lr": settings.rate * scale, "weight_decay": decay, "scale": scale}
+            | ({"hidden": True} if is_hidden else {})
+            for (decay, scale, is_hidden), each in groups.items()
+        ]
+        # A fused step unscales fp16 gradients itself, too late for our clipping.
+        is_half = self._trainer is not None and self.trainer.precision == "16-mixed"
+        return settings.build(described, may_fuse=not is_half)
+
+    def hidden_matrices(self) -> list[Tensor]:
+        backbones = (each for each in self.modules() if isinstance(each, Backbone))
+        if not (found := [matrix for each in backbones for matrix in each.hidden_matrices()]):
+            raise InputError("train.optimizer=muon is for hidden matrices, and the model has none.")
+        return found
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         micro_batches, self._micro_batches = self._micro_batches, []
@@ -107,11 +108,14 @@ class Learner(LightningModule):
             scale = scale * (self.optimization.clip / (norm + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_(gradients, scale)
 
-        rate = self.optimization.rate_at(self.steps_done, self.total_steps())
-        for group in optimizer.param_groups:
-            group["lr"] = rate * group["scale"]
+        self.last_rate = float(optimizer.param_groups[0]["lr"])
+        for group in () if self.trainer.lr_scheduler_configs else optimizer.param_groups:
+            if "scale" in group:
+                self.last_rate = self.optimization.rate_at(self.steps_done, self.total_steps())
+                group["lr"] = self.last_rate * group["scale"]
         self.steps_done += 1
-        if self.trainer.logger and self.steps_done % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
+        is_due = self.steps_done % self.trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
+        if self.trainer.logger and is_due and not self.is_journalled:
             self.log("loss/train", sums[:-1].sum() / sums[-1].clamp(min=1e-9), prog_bar=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -123,12 +127,26 @@ class Learner(LightningModule):
     def total_steps(self) -> int:
         if steps := self.optimization.steps or max(self.trainer.max_steps, 0):
             return steps
+        has_epochs = (self.trainer.max_epochs or 0) > 0
+        if has_epochs and 0 < (estimate := self.trainer.estimated_stepping_batches) < math.inf:
+            return int(estimate)
         raise InputError("The rate decays to the last step, so give the Trainer `max_steps`.")
+
+    def progress_at(self, step: int) -> float:
+        """From 0 at the first step to 1 at the last. With no end in sight, it stays at 0."""
+        try:
+            return min(step / max(self.total_steps() - 1, 1), 1.0)
+        except InputError:
+            return 0.0
+
+    def share_of_step(self) -> int:
+        """The number of the coming micro-batch, counted over all processes."""
+        return self.global_rank * self.trainer.accumulate_grad_batches + len(self._micro_batches)
 
     def _seed_dropout(self) -> None:
         """Lightning stores no random state, so make dropout a function of where training is."""
-        share = self.global_rank * self.trainer.accumulate_grad_batches + len(self._micro_batches)
-        seed = int(np.random.SeedSequence([self.seed, self.steps_done, share]).generate_state(1)[0])
+        place = [self.seed, self.steps_done, self.share_of_step()]
+        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)

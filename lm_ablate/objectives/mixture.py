@@ -20,7 +20,8 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fill the unit interval more ev
 
 class Mixture(Objective):
     """`parts` are (class, arguments) pairs, and each gets its share of the steps: interleaved, or
-    one after the other if `in_turn`. The model is evaluated and fine-tuned as its last part."""
+    one after the other if `in_turn`. Interleaved shares move evenly to any `final_shares`. The
+    model is evaluated and fine-tuned as its last part."""
 
     def __init__(
         self,
@@ -29,11 +30,16 @@ class Mixture(Objective):
         *,
         shares: Sequence[float] = (),
         in_turn: bool = False,
+        final_shares: Sequence[float] = (),
         **shared: Any,
     ) -> None:
+        for name in (name for kind, _ in parts for name in kind.special_tokens):
+            backbone.token_named(name)  # Before the head gets its size.
         super().__init__(backbone, **shared)
         shares = shares or [1.0] * len(parts)
-        if len(parts) < 2 or len(shares) != len(parts) or min(shares) <= 0:
+        if final_shares:
+            _check_final_shares(shares, final_shares, in_turn)
+        if len(parts) < 2 or len(shares) != len(parts) or (min(shares) <= 0 and not final_shares):
             raise InputError(
                 "A mixture needs two or more objective.parts, and in objective.shares a number "
                 "above 0 for each."
@@ -44,20 +50,38 @@ class Mixture(Objective):
             ):
                 raise InputError(f"{kind.__name__} does more than pose problems, so it cannot mix.")
         self.shares, self.in_turn = [share / sum(shares) for share in shares], in_turn
+        self.final_shares = [share / sum(final_shares) for share in final_shares]
         # A tuple, so that their own heads stay out of the parameters.
         self.parts = tuple(kind(backbone, **arguments) for kind, arguments in parts)
         self.sees_both_sides = self.parts[-1].sees_both_sides
         self.reads_both_sides = self.parts[-1].reads_both_sides
+        self.hides_in_turn = self.parts[-1].hides_in_turn
 
     def pose(self, window: Window) -> Problem:
-        return (self.part_at(window.step) if self.training else self.parts[-1]).pose(window)
+        part = self.part_at(window.step) if self.training else self.parts[-1]
+        part.training = self.training  # No submodule, so `train` does not reach it.
+        return part.pose(window)
 
     def part_at(self, step: int) -> Objective:
         place = (step + 0.5) / self.total_steps() if self.in_turn else step * _GOLDEN_RATIO % 1
-        return self.parts[bisect_right(list(accumulate(self.shares))[:-1], place)]
+        progress = self.progress_at(step) if self.final_shares else 0.0
+        return self.parts[bisect_right(list(accumulate(self._shares_at(progress)))[:-1], place)]
+
+    def _shares_at(self, progress: float) -> list[float]:
+        pairs = zip(self.shares, self.final_shares or self.shares, strict=True)
+        return [first + (last - first) * progress for first, last in pairs]
 
     def posers(self) -> list[tuple[float, Poser]]:
-        return [(share, part.pose) for share, part in zip(self.shares, self.parts, strict=True)]
+        means = zip(self._shares_at(0.5), self.parts, strict=True)
+        return [(share * own, pose) for share, part in means for own, pose in part.posers()]
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return all(part.has_fixed_shapes for part in self.parts)
+
+    @property
+    def extra_positions(self) -> int:
+        return max(part.extra_positions for part in self.parts)
 
     def hide(self, window: Window, hidden: Tensor) -> Problem:
         return self.parts[-1].hide(window, hidden)
@@ -91,3 +115,14 @@ class Mixture(Objective):
         super().prepare_for(lanes)
         for part in self.parts:
             part.prepare_for(lanes)
+
+
+def _check_final_shares(first: Sequence[float], last: Sequence[float], in_turn: bool) -> None:
+    if in_turn:
+        raise InputError("objective.final_shares is for interleaved parts, not objective.in_turn.")
+    is_used = len(first) == len(last) and all(map(max, first, last))
+    if not (is_used and min(*first, *last) >= 0 and max(first) > 0 and last[-1] > 0):
+        raise InputError(
+            "objective.shares and objective.final_shares each need a number for each part. Each "
+            "part must have a share in one of them, and the last part, which is scored, at the end."
+        )

@@ -24,10 +24,11 @@ class QueryMaskedLM(Objective):
         *,
         spans: bool = False,
         unit: str = "token",
+        final_rate: float | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(backbone, **shared)
-        self.picker = TargetPicker.at_rate(rate, spans, unit)
+        self.picker = TargetPicker.at_rate(rate, spans, unit, final_rate)
 
     def pose(self, window: Window) -> Problem:
         return self.hide(window, self.picker(window))

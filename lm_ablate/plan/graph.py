@@ -1,5 +1,7 @@
 """The stages that a study needs. Equal work gets an equal key, and so runs once."""
 
+import json
+import re
 from collections.abc import Collection
 from copy import copy
 from dataclasses import fields
@@ -10,11 +12,14 @@ from lm_ablate.config.study import Arm, Study
 from lm_ablate.errors import InputError, suggestion
 from lm_ablate.evals.options import TextData
 from lm_ablate.models.user_code import UserClass
-from lm_ablate.plan.inputs import TASK_SOURCE_KEYS, InputPlan, task_class
+from lm_ablate.plan.inputs import TASK_SOURCE_KEYS, InputPlan, inherited_classes, task_class
 from lm_ablate.plan.stage import Stage, paths_to_run
 from lm_ablate.settings import section
 
 MAX_STAGES = 200_000
+_WATCHING = re.compile(
+    r"lightning\.[\w.]*(Monitor|ModelSummary|ProgressBar|ModelCheckpoint)", re.ASCII
+)
 _MODEL_SECTIONS = ("objective.", "backbone.", "targets.", "head.", "data.")
 
 
@@ -119,6 +124,7 @@ class Plan(InputPlan):
             "evals": evals,
             "expect_leak": arm.settings.get("expect_leak", False),
         }
+        settings |= _weights(arm)
         parents = self.store(arm) | self._imported(arm)
         for name in arm.evals:
             if isinstance(evals[name].get("rate"), list) and arm.is_finetuned_on(name):
@@ -140,6 +146,8 @@ class Plan(InputPlan):
                 "eval_at": checkpoint_shares(arm),
                 "precision": arm.settings["trainer.precision"],
             }
+            settings |= _weights(arm) | _behaviour(arm)
+            classes |= arm.plugins
             reference = next(each for each in self.study.arms if each.trains)
             if self.study.hold != "tokens" and model_settings(reference) != model_settings(arm):
                 settings["hold"] = {"equal": self.study.hold, "to": model_settings(reference)}
@@ -153,7 +161,7 @@ class Plan(InputPlan):
             settings | (trial or {}),
             parents,
             after=[check.path],
-            runtime=_runtime(arm) | {"distributed": arm.trains},
+            runtime=_runtime(arm) | {"distributed": arm.trains, "study": self.study.name},
             classes=classes,
         )
 
@@ -200,7 +208,22 @@ def checkpoint_shares(arm: Arm) -> list[float]:
 
 
 def user_classes(arm: Arm) -> dict[str, UserClass]:
-    return {role: each for role, each in arm.classes.items() if isinstance(each, UserClass)}
+    own = {role: each for role, each in arm.classes.items() if isinstance(each, UserClass)}
+    return own | inherited_classes(arm)
+
+
+def _weights(arm: Arm) -> dict[str, Any]:
+    return {key: arm.keyed[key] for key in ("corpus.weights",) if key in arm.keyed}
+
+
+def _behaviour(arm: Arm) -> dict[str, Any]:
+    """What else changes a run. A callback may, so all count but those known only to watch."""
+    entries = arm.settings["trainer.callbacks"]
+    acting = [each for each in entries if not _WATCHING.fullmatch(json.loads(each)["_target_"])]
+    # Released runs ignored an objective's scheduler, and must not be served for it.
+    own = arm.classes["objective"]
+    is_scheduled = isinstance(own, UserClass) and own.may_have_a_scheduler
+    return {k: v for k, v in {"callbacks": acting, "own_scheduler": is_scheduled}.items() if v}
 
 
 def model_settings(arm: Arm) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from lm_ablate.evals.options import TEXT_READING
 from lm_ablate.models.user_code import UserClass
 from lm_ablate.plan.fingerprints import Fingerprints
 from lm_ablate.plan.keys import stage_key
-from lm_ablate.plan.stage import Stage
+from lm_ablate.plan.stage import INHERITED, Stage
 from lm_ablate.settings import section
-from lm_ablate.text.reading.corpus import find_corpus_files
+from lm_ablate.text.reading.corpus import find_corpus_files, source_files
 from lm_ablate.text.reading.files import content_suffix, find_files
 
 _READING_KEYS = ("format", "documents", "field", "encoding", "document_chars", "phrase_marks")
@@ -104,14 +104,16 @@ class InputPlan:
             stage = self._add(
                 "import",
                 f"import {name}",
-                {"model": source.identity},
+                {"model": source.identity} | ({"classes": labels} if labels else {}),
                 {},
                 inputs=source.inputs,
                 runtime=runtime,
+                classes=inherited_classes(arm),
             )
             return {"imported": stage.path}
 
-        return self._once(("pretrained", name), make)
+        labels = [each.label for each in arm.inherited]
+        return self._once(("pretrained", name, labels), make)
 
     def _text_files(self, arm: Arm, owner: str, patterns: list[str]) -> Source:
         files = find_corpus_files(patterns, arm.settings[f"{owner}.encoding"], owner)
@@ -144,7 +146,8 @@ class InputPlan:
         if not reads_corpus(arm):
             return {}
         keys, phrases = section(arm.keyed, "corpus"), arm.settings.get("targets.phrases")
-        keys.pop("tokens", None)  # A run takes its sample from the whole store.
+        keys.pop("tokens", None)  # A run takes its sample from the whole store,
+        is_weighted = bool(keys.pop("weights", None))  # and its mix.
         # Such an arm gets the same tokens in a store of its own, so adding it reruns no other.
         needs_words = arm.settings.get("targets.unit", "token") != "token"
         finds_phrases = arm.settings.get("targets.find_phrases", False)
@@ -160,6 +163,7 @@ class InputPlan:
             settings = reading | {"heldout": keys["heldout"]}
             settings |= {"segment": True} if needs_words else {}
             settings |= {"find_phrases": True} if finds_phrases else {}
+            settings |= {"sources": _source_numbers(keys, source)} if is_weighted else {}
             inputs = source.inputs
             if phrases:
                 listed = self._one_file(arm, "targets.phrases", "list")
@@ -174,6 +178,8 @@ class InputPlan:
                 keys,
                 arm.section("tokenizer"),
                 arm.settings["pretrained"],
+                arm.inherited,
+                is_weighted,
                 needs_words,
                 finds_phrases,
                 phrases,
@@ -282,6 +288,19 @@ class InputPlan:
         if not shares(arm):
             return make([arm])
         return self._once(("text", name), lambda: make(list(filter(shares, self.study.arms))))
+
+
+def _source_numbers(corpus: dict[str, Any], source: Source) -> list[int]:
+    """For each file that the store reads, its entry of `corpus.path` or `corpus.dataset`."""
+    if not corpus["path"]:
+        return list(range(len(source.parents)))
+    entries = source_files(corpus["path"], corpus["encoding"])
+    numbers = {str(file): number for number, files in enumerate(entries) for file in files}
+    return [numbers[file] for file, _ in source.inputs]
+
+
+def inherited_classes(arm: Arm) -> dict[str, UserClass]:
+    return {f"{INHERITED}{each.name}": each for each in arm.inherited}
 
 
 def task_class(arm: Arm, name: str) -> dict[str, UserClass]:

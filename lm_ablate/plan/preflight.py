@@ -8,6 +8,7 @@ from lm_ablate.config.study import Arm
 from lm_ablate.errors import InputError, raise_problems
 from lm_ablate.evals.added_metrics import build_metrics
 from lm_ablate.models.building import build_model, check_model
+from lm_ablate.models.plugins import check_plugins
 from lm_ablate.objectives.base import Objective
 from lm_ablate.plan.graph import model_settings, user_classes
 from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, UntrainedTokenizer
@@ -30,7 +31,10 @@ def check_arms(arms: list[Arm]) -> None:
     for arm in arms:
         try:
             build_metrics(arm.settings["trainer.torchmetrics"])
+            check_plugins(arm.settings, arm.plugins)
             if model := outline_model(arm):
+                if arm.settings.get("train.optimizer") == "muon":
+                    model.hidden_matrices()
                 evals = {name: arm.section(f"evals.{name}") for name in arm.evals}
                 check_model(model, arm.settings.get("train.batch"), evals, arm.tasks)
         except InputError as error:

@@ -26,6 +26,7 @@ PHASES = {
 NEEDS_NETWORK = ("download", "import")
 COMPUTE = ("pretrain", "eval")
 RESULTS = ("task", "text", "overlap", "check", *COMPUTE)  # The others only serve these.
+INHERITED = "pretrained."  # Before the role of a class that the `pretrained` model is made of.
 OVERLAP_FILE = "overlap.json"
 MERGED = "merged"  # Below `runs`. Results from elsewhere, on which no stage can be built.
 

@@ -15,7 +15,7 @@ from lm_ablate.report.sections.rates import rates_table
 from lm_ablate.report.sections.searches import tuning_table
 from lm_ablate.report.sections.theory import theory_table
 from lm_ablate.report.stats.analysis import Column, analyse
-from lm_ablate.results import StudyResults
+from lm_ablate.study_results import StudyResults
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ def build_report(results: StudyResults) -> Report:
         instruments_table(results, columns),
         audit.settings_table(audits),
         audit.costs_table(results, audits),
+        audit.sources_table(results),
         tuning_table(results.tunings),
     ]
     return Report(

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import special
 
 from lm_ablate.report.stats.analysis import Effect, analyse
-from lm_ablate.results import (
+from lm_ablate.study_results import (
     ArmInfo,
     EvalInfo,
     ExampleValues,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lm_ablate.report.stats.analysis import Column
-from lm_ablate.results import Metric
+from lm_ablate.study_results import Metric
 
 ABSENT = "–"
 UNSET = "unset"  # A setting that does not apply to an arm.

@@ -15,8 +15,8 @@ from lm_ablate.report.formats.latex import render_latex
 from lm_ablate.report.formats.markdown import render_markdown
 from lm_ablate.report.formats.page import render_page
 from lm_ablate.report.formats.terminal import WIDTH, render_terminal
-from lm_ablate.results import StudyResults
 from lm_ablate.storage import write_bytes, write_record
+from lm_ablate.study_results import StudyResults
 
 _NARROWEST = 40
 _NO_FONT = (

@@ -14,11 +14,12 @@ from lm_ablate.launchers.base import Failures
 from lm_ablate.plan.graph import Plan
 from lm_ablate.plan.preflight import check_arms
 from lm_ablate.plan.stage import Stage, StageFolder
-from lm_ablate.results import SearchResult
 from lm_ablate.search.trials import Searcher
 from lm_ablate.study.manifest import Manifest
+from lm_ablate.study.reporting import log_trials
 from lm_ablate.study.running import Ending, Say, launch
 from lm_ablate.study.searched import save_tuning, search_file
+from lm_ablate.study_results import SearchResult
 
 
 def tune_study(study: Study, say: Say) -> Ending:
@@ -55,12 +56,14 @@ class _Tuner:
         self.tunings: list[SearchResult] = []
         self.unfinished: list[str] = []
         self._lost: set[str] = set()
+        trials: dict[tuple[str, str, int], str] = {}
         for arm in study.arms:
             model = None
             for target, space in spaces_of(arm, study.search).items():
                 searcher = Searcher(self.plan, arm, target, space, model)
                 tuning = searcher.replay()
                 self._lost |= searcher.diverged
+                trials |= {(arm.name, target, n): path for n, path in enumerate(searcher.trained)}
                 if tuning is None:
                     self.unfinished.append(f"{arm.name} ({target})")
                     break
@@ -68,6 +71,7 @@ class _Tuner:
                 self.tunings.append(tuning)
                 arm, model = arm.with_settings(tuning.best), searcher.best_model
         Manifest.of_tuning(self.plan).save(study.runs, "tuning")
+        self._logs = log_trials(study.name, study.runs, trials, self.tunings)
         missing = [
             s for s in self.plan.stages.values() if not StageFolder(study.runs, s.path).is_done
         ]
@@ -108,6 +112,7 @@ class _Tuner:
             for key, value in tuning.best.items():
                 edge = "   <- at the edge of its range; widen it" * (key in tuning.at_edge)
                 lines.append(f"  {key} = {value}{edge}")
+        lines.append(f"TensorBoard logs: {self._logs}")
         if self.unfinished:
             return "\n".join(
                 [*lines, f"Unfinished: {', '.join(self.unfinished)}. Run again to retry."]

@@ -24,9 +24,9 @@ from lm_ablate.errors import InputError, suggestion
 from lm_ablate.evals import outcome
 from lm_ablate.plan.graph import Plan
 from lm_ablate.plan.stage import Stage, StageFolder
-from lm_ablate.results import SearchResult, Trial
 from lm_ablate.storage import read_record
 from lm_ablate.study.searched import TUNING_SEED, score_stage, scored_eval
+from lm_ablate.study_results import SearchResult, Trial
 from lm_ablate.training import progress
 
 _RANDOM_TRIALS = 4  # Before TPE starts to model.
@@ -55,6 +55,7 @@ class Searcher:
         self._cost = arm.kind_of(self._eval).metric(self._metric).cost
         self.best_model = model
         self.diverged: set[str] = set()
+        self.trained: list[str] = []  # Each trial's stage that has a curve.
 
     def replay(self) -> SearchResult | None:
         """Plan round after round, up to the first that has not ended. None if there is one."""
@@ -114,6 +115,7 @@ class Searcher:
             watched |= {"validations": _FINETUNING_CHECKS, "metric": self._metric} if prunes else {}
             trained = score_stage(self._plan, arm, model, self._eval, watched)
         attempt = _Attempt(settings, model)
+        self.trained.append(trained.path)
         if self._has_ended(trained, attempt):
             history = read_record(
                 self._plan.study.runs / trained.path / progress.TRAINING_FILE, progress.FORMAT

@@ -3,7 +3,7 @@
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data.examples import TaskFolder
 from lm_ablate.inspection.leaks import LeakError, check_objective
-from lm_ablate.models.building import check_model
+from lm_ablate.models.building import check_model, try_step
 from lm_ablate.objectives.base import Objective
 from lm_ablate.stages.job import Job
 from lm_ablate.text.lanes import Lanes
@@ -23,17 +23,21 @@ def check_arm(job: Job) -> None:
         TaskFolder(job.parent(role)).require_examples("validation")  # To choose its rate on.
     if store and trains:
         text = store.split("train").sample(settings["corpus.tokens"], seed=0)
-        lanes = Lanes(text, model.layout, settings["train.batch"])
+        lanes = Lanes(
+            text, model.layout, settings["train.batch"], 0, settings.get("corpus.weights", ())
+        )
         model.prepare_for(lanes)
         for _, pose in model.posers():
-            pose(lanes.window(0, range(1)))
+            model.require_solvable(pose(lanes.window(0)))
         for name in ("validation", "test"):
             Lanes.heldout(store.split(name), model.layout).window(0)
-        judge_leaks(model, settings["expect_leak"])
+        judge_model(model, settings["expect_leak"])
 
 
-def judge_leaks(model: Objective, is_expected: bool) -> str:
-    """What the check found, unless that is not what the arm says."""
+def judge_model(model: Objective, is_expected: bool) -> str:
+    """What the leak check found, unless that is not what the arm says, or a step fails."""
+    if _has_own_parts(model):
+        try_step(model)
     if not model.is_language_model and not is_expected:
         return "learns from pairs of words, so it has no context to leak."
     try:
@@ -45,3 +49,8 @@ def judge_leaks(model: Objective, is_expected: bool) -> str:
     if is_expected:
         raise InputError("expect_leak is set, but the check finds no leak.")
     return "no leak found."
+
+
+def _has_own_parts(model: Objective) -> bool:
+    parts = (model, model.backbone, *getattr(model, "parts", ()))
+    return not all(type(part).__module__.startswith("lm_ablate.") for part in parts)

@@ -1,5 +1,6 @@
 """The stages that read a corpus: the tokenizer, the token store and the held-out text."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from lm_ablate.evals.data import heldout_text
@@ -42,7 +43,15 @@ def make_store(job: Job) -> None:
         phrases += read_lines(Path(job.stage.inputs[-1][0]), "utf-8", None)
     listed = PhraseList(phrases) if phrases else None
     units = {"segment": settings.get("segment", False), "phrases": listed}
-    build_store(_corpus(job.stage, job.runs), tokenizer, job.folder, settings["heldout"], **units)
+    corpus = _corpus(job.stage, job.runs)
+    numbers = settings.get("sources", [0] * len(corpus.files))
+    first, *others = (
+        replace(
+            corpus, files=[file for file, n in zip(corpus.files, numbers, strict=True) if n == own]
+        )
+        for own in range(max(numbers) + 1)
+    )
+    build_store(first, tokenizer, job.folder, settings["heldout"], others=others, **units)
 
 
 def _corpus(stage: Stage, runs: Path) -> Corpus:

@@ -19,8 +19,9 @@ from lm_ablate.stages.pretrain import snapshot_folder
 from lm_ablate.storage import read_record, write_record
 from lm_ablate.training import progress
 from lm_ablate.training.checkpoints import discard_checkpoints
-from lm_ablate.training.fit import History, Schedule, fit
+from lm_ablate.training.fit import History, fit
 from lm_ablate.training.journal import Diverged
+from lm_ablate.training.schedule import Schedule
 
 _TRIED_FILE = "rates.json"
 

@@ -24,5 +24,5 @@ def download(job: Job) -> None:
 
 
 def import_model(job: Job) -> None:
-    model = load_any(job.stage.runtime["pretrained"])
+    model = load_any(job.stage.runtime["pretrained"], job.inherited())
     save(model, job.folder)

@@ -8,10 +8,10 @@ from lm_ablate.models.building import build_model
 from lm_ablate.models.files import load
 from lm_ablate.models.user_code import eval_kind
 from lm_ablate.objectives.base import Objective
-from lm_ablate.plan.stage import Stage
+from lm_ablate.plan.stage import INHERITED, Stage
 from lm_ablate.text.store import TokenStore
 from lm_ablate.text.tokenizers.base import load_tokenizer
-from lm_ablate.training.fit import Runner
+from lm_ablate.training.schedule import Runner
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,13 @@ class Job:
     def store(self) -> TokenStore | None:
         return TokenStore(self.parent("store")) if "store" in self.stage.parents else None
 
+    def inherited(self) -> list[type]:
+        """The user's classes in the `pretrained` model."""
+        return [c.load() for role, c in self.stage.classes.items() if role.startswith(INHERITED)]
+
     def new_model(self) -> Objective:
-        imported = load(self.parent("imported")) if "imported" in self.stage.parents else None
+        has_parent = "imported" in self.stage.parents
+        imported = load(self.parent("imported"), self.inherited()) if has_parent else None
         tokenizer = imported.tokenizer if imported else load_tokenizer(self.parent("store"))
         return build_model(self.stage.settings, self.stage.classes, tokenizer, imported)
 

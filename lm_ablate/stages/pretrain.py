@@ -8,16 +8,19 @@ import torch
 
 from lm_ablate.evals.added_metrics import build_metrics, update_on_tokens
 from lm_ablate.evals.probes.heldout import validate
-from lm_ablate.models.building import build_optimization, count_steps
+from lm_ablate.models.building import count_steps
 from lm_ablate.models.files import save
+from lm_ablate.models.plugins import build_callbacks, build_loggers, build_optimization
 from lm_ablate.objectives.base import Objective
+from lm_ablate.optimizers.optimization import steps_in
 from lm_ablate.stages.job import Job
 from lm_ablate.storage import write_record
 from lm_ablate.text.datamodule import CorpusDataModule
 from lm_ablate.text.store import TokenStore
 from lm_ablate.training import progress
 from lm_ablate.training.cost import cost_of, count_parameters
-from lm_ablate.training.fit import History, Schedule, fit
+from lm_ablate.training.fit import History, fit
+from lm_ablate.training.schedule import Schedule
 
 
 def snapshot_folder(run: Path, share: float | None) -> Path:
@@ -38,7 +41,8 @@ def pretrain(job: Job) -> None:
 
 def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[str, object]:
     settings, runtime, runner = job.stage.settings, job.stage.runtime, job.runner()
-    batch, model.optimization = settings["train.batch"], build_optimization(settings, steps)
+    batch, classes = settings["train.batch"], job.stage.classes
+    model.optimization = build_optimization(settings, classes, steps)
     layout = asdict(model.layout)
     data = CorpusDataModule(
         store,
@@ -46,6 +50,8 @@ def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[st
         seed=settings["seed"],
         workers=runtime["trainer.workers"],
         tokens=settings["corpus.tokens"],
+        weights=settings.get("corpus.weights", ()),
+        echo=steps_in(settings.get("train.echo", 0), steps),
         **layout,
     )
     heldout = store.split("validation")
@@ -76,6 +82,18 @@ def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[st
         milestones={
             step: partial(_save_all, model, folders) for step, folders in milestones.items()
         },
+        callbacks=build_callbacks(runtime["trainer.callbacks"], classes),
+        loggers=partial(
+            build_loggers,
+            runtime["trainer.loggers"],
+            classes,
+            job.folder,
+            runtime["study"],
+            job.stage.label,
+        ),
+        settings={
+            k: v if isinstance(v, str | int | float) else str(v) for k, v in settings.items()
+        },
     )
     history = fit(model, data, schedule, runner)
     return asdict(history) | {
@@ -84,6 +102,7 @@ def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[st
         "flops_per_token": cost_of(model).flops,
         "fresh_tokens": data.lanes.fresh_tokens(model.steps_done),
         "passes": data.lanes.passes(model.steps_done),
+        "sources": data.lanes.by_source(model.steps_done),
     }
 
 

@@ -6,7 +6,11 @@ from typing import Any
 from lm_ablate.evals.data import examples
 from lm_ablate.plan.graph import Cell
 from lm_ablate.plan.stage import FORMAT, OVERLAP_FILE, result_of
-from lm_ablate.results import (
+from lm_ablate.stages.outcomes import read_summary
+from lm_ablate.storage import read_record
+from lm_ablate.study.manifest import Manifest, PlannedEval
+from lm_ablate.study.states import States
+from lm_ablate.study_results import (
     CurvePoint,
     EvalInfo,
     Hole,
@@ -15,10 +19,6 @@ from lm_ablate.results import (
     Provenance,
     StudyResults,
 )
-from lm_ablate.stages.outcomes import read_summary
-from lm_ablate.storage import read_record
-from lm_ablate.study.manifest import Manifest, PlannedEval
-from lm_ablate.study.states import States
 from lm_ablate.training import progress
 
 
@@ -95,6 +95,7 @@ def _pretraining(cell: Cell, folder: Path, origin: Provenance) -> Pretraining:
         tokens * flops,
         tuple(curve),
         origin,
+        tuple(map(tuple, record.get("sources", ()))),
     )
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from lm_ablate.config.study import Study
 from lm_ablate.errors import InputError, raise_problems
 from lm_ablate.inspection import picture
-from lm_ablate.plan.preflight import outline_model
-from lm_ablate.stages.check import judge_leaks
+from lm_ablate.plan.preflight import check_arms, outline_model
+from lm_ablate.stages.check import judge_model
 
 
 def check_study(study: Study) -> Iterator[str]:
@@ -15,10 +15,11 @@ def check_study(study: Study) -> Iterator[str]:
     problems = []
     for arm in study.arms:
         try:
+            check_arms([arm])
             if not arm.trains:
                 yield f"{arm.name}: does not pre-train."
             elif model := outline_model(arm):
-                yield f"{arm.name}: {judge_leaks(model, arm.settings['expect_leak'])}"
+                yield f"{arm.name}: {judge_model(model, arm.settings['expect_leak'])}"
             else:
                 yield f"{arm.name}: is checked by `run`, once its pretrained model is fetched."
         except InputError as error:

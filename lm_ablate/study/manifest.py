@@ -14,8 +14,8 @@ from lm_ablate.models.registry import CONTROL
 from lm_ablate.models.user_code import UserClass
 from lm_ablate.plan.graph import Cell, Plan, checkpoint_shares
 from lm_ablate.plan.stage import study_folder
-from lm_ablate.results import ArmInfo, Prediction, Published, SearchResult, Trial
 from lm_ablate.storage import digest, parse_record, record_bytes, write_bytes
+from lm_ablate.study_results import ArmInfo, Prediction, Published, SearchResult, Trial
 
 FORMAT = 2
 
@@ -152,6 +152,7 @@ def _arm_info(arm: Arm, plan: Plan) -> ArmInfo:
     for role, choice in arm.classes.items():
         if isinstance(choice, UserClass):
             settings[f"{role}.source"] = choice.digest
+    settings |= {f"pretrained.{each.name}": each.digest for each in arm.inherited}
     settings.pop("eval_at", None)
     shares = {share for other in plan.study.arms for share in checkpoint_shares(other)}
     suffixes = {"": True} | {
@@ -173,7 +174,19 @@ def _arm_info(arm: Arm, plan: Plan) -> ArmInfo:
         tuple(arm.notes),
         bool(arm.settings.get("expect_leak")),
         arm.is_control,
+        _source_names(arm),
     )
+
+
+def _source_names(arm: Arm) -> tuple[str, ...]:
+    """As little of each path's end as tells them apart."""
+    if not arm.settings.get("corpus.weights"):
+        return ()
+    entries = [Path(each).parts for each in arm.settings["corpus.path"]]
+    for kept in range(1, max(map(len, entries), default=0) + 1):
+        if len(set(names := tuple("/".join(each[-kept:]) for each in entries))) == len(entries):
+            return names
+    return tuple(arm.settings["corpus.dataset"])
 
 
 def _columns(plan: Plan) -> list[PlannedEval]:

@@ -11,11 +11,11 @@ from lm_ablate.evals import outcome
 from lm_ablate.plan.graph import Cell
 from lm_ablate.plan.keys import REVISIONS, stage_key
 from lm_ablate.plan.stage import FORMAT, MERGED, result_of, study_folder
-from lm_ablate.results import ArmInfo
 from lm_ablate.stages.outcomes import read_summary
 from lm_ablate.storage import parse_record, write_bytes
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.packing import SUFFIX, Pack
+from lm_ablate.study_results import ArmInfo
 
 _MOST_NAMED = 3
 

@@ -13,11 +13,11 @@ from lm_ablate.errors import InputError
 from lm_ablate.evals import outcome
 from lm_ablate.evals.data import examples
 from lm_ablate.plan.stage import OVERLAP_FILE, result_of
-from lm_ablate.results import SearchResult
 from lm_ablate.stages.outcomes import read_examples, read_summary
 from lm_ablate.storage import atomic_file, folder_name, parse_record, read_record, record_bytes
 from lm_ablate.study import searched
 from lm_ablate.study.manifest import Manifest, tuning_from
+from lm_ablate.study_results import SearchResult
 from lm_ablate.training.progress import TRAINING_FILE
 
 FORMAT = 1

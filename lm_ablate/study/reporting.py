@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lm_ablate.storage import folder_name
 from lm_ablate.study.manifest import Manifest
+from lm_ablate.study_results import SearchResult
 from lm_ablate.training.progress import EVENTS_FOLDER
 
 
@@ -25,13 +26,28 @@ def report_study(manifest: Manifest, out: Path) -> str:
 
 def link_logs(manifest: Manifest, runs: Path) -> None:
     """Link `arm/seed/stage` to each stage's events, so that a shared stage is in both studies."""
-    root = _log_folder(manifest, runs)
-    wanted = {}
+    root, stages = _log_folder(manifest, runs), {}
     for cell in manifest.cells:
         if cell.eval is None or cell.finetune_seed is not None:
             name = "pretrain" if cell.eval is None else f"{cell.eval}-{cell.finetune_seed}"
-            link = root / folder_name(cell.arm) / f"seed{cell.seed}" / name
-            wanted[link] = os.path.relpath(runs / cell.stage / EVENTS_FOLDER, link.parent)
+            stages[root / folder_name(cell.arm) / f"seed{cell.seed}" / name] = runs / cell.stage
+    _link(root, stages)
+
+
+def log_trials(
+    study: str, runs: Path, stages: dict[tuple[str, str, int], str], tunings: list[SearchResult]
+) -> Path:
+    """`stages` has what each arm, target and trial trains. Ended searches get HParams too."""
+    from lm_ablate.report.formats.tensorboard import trial_folder, write_trials
+
+    root = runs / "tensorboard" / f"{folder_name(study)}-tuning"
+    _link(root, {root / trial_folder(*at) / "curves": runs / path for at, path in stages.items()})
+    write_trials(tunings, root)
+    return _short(root)
+
+
+def _link(root: Path, stages: dict[Path, Path]) -> None:
+    wanted = {at: os.path.relpath(each / EVENTS_FOLDER, at.parent) for at, each in stages.items()}
     for link in root.glob("*/*/*"):
         if link.is_symlink() and str(link.readlink()) != wanted.get(link):
             link.unlink(missing_ok=True)

@@ -8,9 +8,9 @@ from lm_ablate.config.tune_block import PRETRAIN, spaces_of, trial_count
 from lm_ablate.errors import InputError
 from lm_ablate.plan.graph import Plan
 from lm_ablate.plan.stage import Stage
-from lm_ablate.results import SearchResult
 from lm_ablate.storage import digest, read_record, write_record
 from lm_ablate.study.manifest import tuning_from
+from lm_ablate.study_results import SearchResult
 
 FORMAT = 1
 TUNING_SEED = 1_000_000  # Far from the seeds that are reported, so that luck is not selected for.

@@ -14,7 +14,7 @@ from lm_ablate.errors import InputError
 from lm_ablate.storage import digest, file_digest
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
-from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
+from lm_ablate.text.reading.corpus import Corpus, find_corpus_files, source_files
 from lm_ablate.text.store import RECORD_FILE, TokenStore, build_store
 from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, Tokenizer
 from lm_ablate.text.tokenizers.training import train_tokenizer
@@ -29,7 +29,8 @@ class CorpusDataModule(LightningDataModule):
     steps, and neither changes what a step reads. An epoch is one pass over the text. `tokenizer`
     is a model's own, or a SentencePiece file; without it one is trained. `segment` finds the
     words of Chinese without spaces, and `phrases` are those that may be masked whole. `tokens`
-    trains on a sample of that size. The other keyword arguments are those of `Layout`.
+    trains on a sample of that size, and `weights` has one for each path. For `echo` steps, the
+    text repeats itself. The other keyword arguments are those of `Layout`.
     """
 
     def __init__(
@@ -45,14 +46,19 @@ class CorpusDataModule(LightningDataModule):
         phrases: Sequence[str] = (),
         tokens: int | None = None,
         cache: str | Path = "runs/corpora",
+        weights: Sequence[float] = (),
+        echo: int = 0,
         **layout: Any,
     ) -> None:
         super().__init__()
         self.layout = Layout(**layout)
-        self.store = _store_of(corpus, vocab_size, tokenizer, Path(cache), segment, phrases)
+        self.store = _store_of(
+            corpus, vocab_size, tokenizer, Path(cache), segment, phrases, weights
+        )
         self.tokenizer = self.store.tokenizer
         self.vocab_size = self.tokenizer.vocab_size
-        self.lanes = Lanes(self.store.split("train").sample(tokens, seed), self.layout, batch, seed)
+        text = self.store.split("train").sample(tokens, seed)
+        self.lanes = Lanes(text, self.layout, batch, seed, weights, echo)
         self.workers = workers
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -69,7 +75,7 @@ class CorpusDataModule(LightningDataModule):
         mine = shares[rank * accumulation : (rank + 1) * accumulation]
         # Workers also pose the problems, which takes that off the training process.
         pose = getattr(module, "problem_for", None) if self.workers else None
-        windows = _Windows(self.lanes, mine, pose)
+        windows = _Windows(self.lanes, mine, pose, getattr(module, "progress_at", None))
         return _Loader(windows, lambda: getattr(module, "steps_done", 0), self.workers)
 
     def val_dataloader(self) -> DataLoader[Any]:
@@ -91,9 +97,13 @@ class _Windows(IterableDataset[Any]):
     """From `first_step` to the end of its pass. Being iterable, it gets no injected sampler."""
 
     def __init__(
-        self, lanes: Lanes, shares: list[range], pose: Callable[[Window], Any] | None
+        self,
+        lanes: Lanes,
+        shares: list[range],
+        pose: Callable[[Window], Any] | None,
+        progress_at: Callable[[int], float] | None = None,
     ) -> None:
-        self.lanes, self.shares, self.pose = lanes, shares, pose
+        self.lanes, self.shares, self.pose, self.progress_at = lanes, shares, pose, progress_at
         self.first_step = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -103,7 +113,9 @@ class _Windows(IterableDataset[Any]):
         if worker := get_worker_info():
             batches = islice(batches, worker.id, None, worker.num_workers)
         for step, rows in batches:
-            window = self.lanes.window(step, rows)
+            window = self.lanes.window(
+                step, rows, self.progress_at(step) if self.progress_at else 1
+            )
             yield self.pose(window) if self.pose else window
 
 
@@ -126,6 +138,7 @@ def _store_of(
     cache: Path,
     segment: bool,
     phrases: Sequence[str],
+    weights: Sequence[float],
 ) -> TokenStore:
     if isinstance(corpus, TokenStore):
         return corpus
@@ -136,16 +149,18 @@ def _store_of(
     is_file = isinstance(given, str | Path)
     tokenizer: Any = SentencePieceTokenizer.from_file(Path(str(given))) if is_file else given
     vocabulary = _saved_digests(tokenizer) if tokenizer else vocab_size
-    folder = cache / digest(
-        [sorted(map(file_digest, text.files)), vocabulary, segment, sorted(phrases)]
-    )
+    if weights and len(weights) != len(paths):
+        raise InputError(f"There are {len(weights)} weights for {len(paths)} paths.")
+    first, *others = [Corpus(each) for each in source_files(paths)] if weights else [text]
+    contents = [sorted(map(file_digest, each.files)) for each in (first, *others)]
+    folder = cache / digest([contents[0], vocabulary, segment, sorted(phrases), *contents[1:]])
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=cache))
         try:
             tokenizer = tokenizer or train_tokenizer(text, vocab_size)
             listed = PhraseList(phrases) if phrases else None
-            build_store(text, tokenizer, scratch, segment=segment, phrases=listed)
+            build_store(first, tokenizer, scratch, segment=segment, phrases=listed, others=others)
             scratch.rename(folder)
         except OSError:
             if not folder.exists():  # Else another rank was quicker.

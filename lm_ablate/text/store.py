@@ -2,10 +2,11 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -94,6 +95,8 @@ class TokenStore:
             self.offsets: NDArray[np.int64] = documents["offsets"]  # (documents + 1,)
             self._hashes = documents["hashes"]
             self._splits = documents["splits"]
+            # Each document's entry of `corpus.path`, in a store that was built for weights.
+            self.sources = documents.get("sources", np.zeros_like(self._splits)).astype(np.int64)
             self.unigram_counts: NDArray[np.int64] = documents["unigram_counts"]  # Of `train`.
         if not len(self.tokens) == len(self.flags) == self.offsets[-1]:
             raise ValueError("its files disagree on the number of tokens")
@@ -131,15 +134,21 @@ def build_store(
     *,
     segment: bool = False,
     phrases: PhraseList | None = None,
+    others: Sequence[Iterable[list[str]]] = (),
 ) -> TokenStore:
-    """Encode documents, given as sentences, holding only one in memory at a time."""
+    """Encode documents, given as sentences, holding only one in memory at a time.
+
+    `others` are further sources, which can then be given weights.
+    """
     if not 0 < heldout < 1 / 3:
         raise InputError(f"corpus.heldout is {heldout}; it must lie between 0 and 1/3.")
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     encoder = Encoder(tokenizer, segment, phrases)
-    ends, hashes = array("q", [0]), array("Q")
+    ends, hashes, sources = array("q", [0]), array("Q"), array("H")
+    numbered = ((n, each) for n, source in enumerate([documents, *others]) for each in source)
     with atomic_file(folder / "tokens.bin") as ids, atomic_file(folder / "flags.bin") as marks:
-        for sentences in documents:
+        for source, sentences in numbered:
+            sources.append(source)
             tokens, flags = encoder(sentences)
             ids.write(tokens.astype(dtype).tobytes())
             marks.write(flags.tobytes())
@@ -155,9 +164,9 @@ def build_store(
     for held in np.flatnonzero(splits):
         np.subtract.at(counts, stored[offsets[held] : offsets[held + 1]], 1)
     with atomic_file(folder / "documents.npz") as file:
-        np.savez(
-            file, offsets=offsets, hashes=np.array(hashes), splits=splits, unigram_counts=counts
-        )
+        arrays: dict[str, Any] = {"offsets": offsets, "hashes": np.array(hashes), "splits": splits}
+        arrays |= {"unigram_counts": counts} | ({"sources": np.array(sources)} if others else {})
+        np.savez(file, **arrays)
     tokenizer.save(folder)
     record = {"dtype": dtype, "tokens": ends[-1], "documents": len(hashes)}
     record |= {"phrases": encoder.phrases, "unsegmented": encoder.unsegmented}

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_ablate.text.store import Split
+from lm_ablate.text.store import Split, TokenStore
 
 Indices = NDArray[np.int64]
 
@@ -11,10 +11,16 @@ Indices = NDArray[np.int64]
 class Stream:
     def __init__(self, split: Split, order: Indices | None = None) -> None:
         order = np.arange(len(split.documents)) if order is None else order
-        self._store = split.store
-        self._documents = split.documents[order]
-        self._starts = np.concatenate([[0], np.cumsum(split.lengths[order])])
-        self._shifts = split.store.offsets[self._documents] - self._starts[:-1]
+        documents = split.documents[order]
+        self._join(split.store, documents, split.store.offsets[documents], split.lengths[order])
+
+    def _join(
+        self, store: TokenStore, documents: Indices, starts: Indices, lengths: Indices
+    ) -> None:
+        """Of stretches of documents, each with its start in the store."""
+        self._store, self._documents = store, documents
+        self._starts = np.concatenate([[0], np.cumsum(lengths)])
+        self._shifts = starts - self._starts[:-1]
         self.size = int(self._starts[-1])
 
     def read(self, positions: Indices) -> tuple[Indices, NDArray[np.uint8]]:

@@ -1,11 +1,14 @@
 """A batch of windows: what objectives are given."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lm_ablate.errors import InputError
 
 
 def lane_random(seed: int, step: int, lanes: range, purpose: str, count: int) -> np.ndarray:
@@ -38,12 +41,57 @@ class Window:
     step: int = 0
     first_lane: int = 0  # Counted over the global batch.
     continues: bool = False  # Whether the step before held the text just before this one.
+    progress: float = 1.0  # From 0 at the first step of training to 1 at the last, and outside it.
+    padding: Tensor | None = None  # True where there is no token. Those places are `special` too.
+    origins: Tensor | None = None  # Once rearranged: where each token stood, or -1 for a new one.
+    is_bare: bool = False  # From no lane, so that training gives it a step.
 
     @classmethod
     def of(cls, tokens: Tensor, seed: int = 0) -> "Window":
-        """Bare tokens as forward windows of one segment, each token a word."""
+        """Bare tokens as forward windows of one segment, each token a word.
+
+        Without a `seed`, its chance depends on the tokens. In training it also does on the step.
+        """
+        seed = seed or zlib.crc32(tokens.cpu().numpy().tobytes())
+        return replace(cls.plain(tokens), seed=seed, is_bare=True)
+
+    @classmethod
+    def plain(cls, tokens: Tensor) -> "Window":
+        """The same, with a chance that depends on nothing."""
         nothing = torch.zeros_like(tokens, dtype=torch.bool)
-        return cls(tokens, nothing, ~nothing, nothing[:, 0].clone(), seed=seed)
+        return cls(tokens, nothing, ~nothing, nothing[:, 0].clone())
+
+    def row(self, number: int) -> "Window":
+        """That row alone, with the same chance."""
+        tensors = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+        cut: dict[str, Any] = {name: each[number : number + 1] for name, each in tensors.items()}
+        return replace(self, first_lane=self.first_lane + number, **cut)
+
+    def select(self, places: Tensor) -> "Window":
+        """The tokens at these (batch, any length) places, which may repeat."""
+        origins = torch.arange(self.length).expand_as(self.tokens)
+        known = replace(self, origins=origins) if self.origins is None else self
+        rows = {k: v for k, v in vars(known).items() if isinstance(v, Tensor) and v.ndim == 2}
+        picked: dict[str, Any] = {name: each.gather(1, places) for name, each in rows.items()}
+        return replace(known, **picked)
+
+    def with_specials(self, *ids: int) -> "Window":
+        """With these tokens after each row's text."""
+        places = torch.arange(self.length + len(ids)).clamp(max=self.length - 1)
+        longer, new = self.select(places.expand(self.batch, -1)), np.s_[:, self.length :]
+        assert longer.origins is not None
+        longer.tokens[new], longer.special[new], longer.origins[new] = torch.tensor(ids), True, -1
+        if longer.padding is not None:
+            longer.padding[new] = False
+        return longer
+
+    def sorted_by(self, keys: Tensor) -> "Window":
+        """Its tokens by rising (batch, length) keys. Those with equal keys keep their order."""
+        if self.first_part:
+            raise InputError(
+                "data.overlap needs the text in its order, and the objective moves it."
+            )
+        return self.select(keys.argsort(dim=1, stable=True))
 
     @property
     def batch(self) -> int:

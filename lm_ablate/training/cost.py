@@ -79,6 +79,7 @@ def _twin(model: Objective, device: str) -> Objective:
 
 def _measure(model: Objective) -> Cost:
     window = blank_window(model.layout, _ROWS)
+    window.progress = 0.5  # A share of targets that changes is at its mean there.
     flops = predicted = 0.0
     for share, pose in model.posers():
         problem, model.memory = model.problem_for(window, pose), LaneMemory()
@@ -95,7 +96,7 @@ def count_parameters(model: Objective) -> int:
 
 def blank_window(layout: Layout, rows: int) -> Window:
     """A window with the layout's shape and no text."""
-    window = Window.of(torch.zeros(rows, layout.length, dtype=torch.long))
+    window = Window.plain(torch.zeros(rows, layout.length, dtype=torch.long))
     window.first_part = layout.first_part
     window.reversed.fill_(layout.direction != "forward")
     if layout.segments == 2:

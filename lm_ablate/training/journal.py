@@ -2,10 +2,12 @@
 
 import math
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
@@ -33,17 +35,20 @@ class Journal:
         self._earlier_seconds = 0.0
         self._first_step = 0
         self._started = self._last_progress = time.monotonic()
-        self._events: SummaryWriter | None = None
+        self.events: SummaryWriter | None = None
 
     @property
     def seconds(self) -> float:
         return self._earlier_seconds + time.monotonic() - self._started
 
+    def open(self, step: int) -> None:
+        if self._writes:
+            after = step * self._per_step + 1 if step else None
+            self.events = SummaryWriter(str(self._folder / EVENTS_FOLDER), purge_step=after)
+
     def start(self, step: int) -> None:
         self._first_step, self._started = step, time.monotonic()
         if self._writes:
-            after = step * self._per_step + 1 if step else None
-            self._events = SummaryWriter(str(self._folder / EVENTS_FOLDER), purge_step=after)
             write_progress(self._folder, step / self._steps, None)
 
     def add(self, step: int, sums: dict[str, Tensor]) -> None:
@@ -60,8 +65,10 @@ class Journal:
         if not all(math.isfinite(value) for value in self._sums.values()):
             raise Diverged(f"the loss was NaN or infinite by step {step} of {self._steps}")
 
-    def record(self, step: int, rate: float, validation: dict[str, float], tokens: int) -> None:
-        """`tokens` have been read since `start`."""
+    def record(
+        self, step: int, rate: float, validation: dict[str, float], tokens: int
+    ) -> dict[str, float]:
+        """`tokens` have been read since `start`. Returns the point by its tags."""
         self.require_finite(step)
         sums, self._sums = {name: float(value) for name, value in self._sums.items()}, {}
         count = sums.pop("count")
@@ -76,22 +83,26 @@ class Journal:
         per_second = tokens / (time.monotonic() - self._started)
         utilisation = per_second / self.tokens_at_full_rate
         self.speed = {"tokens_per_second": per_second, "utilisation": utilisation}
-        if self._events:
-            scalars = {"loss/" * ("/" not in k) + k: v for k, v in point.items() if k != "step"}
-            scalars |= {f"speed/{name}": value for name, value in self.speed.items()}
-            scalars["optimizer/rate"] = rate
-            for tag, value in scalars.items():
-                self._events.add_scalar(self._prefix + tag, value, step * self._per_step)
+        scalars = {"loss/" * ("/" not in k) + k: v for k, v in point.items() if k != "step"}
+        scalars |= {f"speed/{name}": value for name, value in self.speed.items()}
+        scalars["optimizer/rate"] = rate
+        self.write(scalars, step)
+        return scalars
+
+    def write(self, scalars: Mapping[str, float], step: int) -> None:
+        for tag, value in scalars.items():
+            if self.events:
+                self.events.add_scalar(self._prefix + tag, value, step * self._per_step)
 
     def flush(self) -> None:
-        if self._events:
+        if self.events:
             with suppress(OSError):  # A log is not worth a run.
-                self._events.flush()
+                self.events.flush()
 
     def close(self) -> None:
-        if self._events:
+        if self.events:
             with suppress(OSError):
-                self._events.close()
+                self.events.close()
 
     def state(self) -> dict[str, Any]:
         sums = {name: value.cpu() for name, value in self._sums.items()}
@@ -105,3 +116,18 @@ class Journal:
     def restore(self, state: dict[str, Any]) -> None:
         self.curve, self.predicted, self._sums = state["curve"], state["predicted"], state["sums"]
         self._earlier_seconds = state["seconds"]
+
+
+class JournalLogger(DummyLogger):
+    """Takes what an objective or a callback logs into the run's TensorBoard log."""
+
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self._journal = journal
+
+    @property
+    def experiment(self) -> Any:
+        return self._journal.events or super().experiment
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._journal.write({k: v for k, v in metrics.items() if k != "epoch"}, (step or 0) + 1)

@@ -103,6 +103,17 @@ def test_the_first_study(here):
     assert names["states"].shape[:2] == names["tokens"].shape
 
 
+def test_the_recipes(here):
+    follow("recipes.md", here)
+    assert {arm for arm, *_ in here.scores("today")} == {
+        "classic",
+        "Muon",
+        "modern",
+        "causal first",
+    }
+    assert "factors at once: backbone" not in here.report("table.md", "today")
+
+
 def test_the_tuning(here):
     follow("tuning.md", here)
     assert "best settings of its own search" in here.report("table.md", "tuned")

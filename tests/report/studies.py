@@ -6,7 +6,8 @@ import numpy as np
 
 from lm_ablate.evals.metric import loss, percent
 from lm_ablate.evals.outcome import Outcome
-from lm_ablate.results import (
+from lm_ablate.storage import digest
+from lm_ablate.study_results import (
     ArmInfo,
     CurvePoint,
     EvalInfo,
@@ -19,7 +20,6 @@ from lm_ablate.results import (
     StudyResults,
     Trial,
 )
-from lm_ablate.storage import digest
 
 AWKWARD_NAMES = (
     "<b>bold</b>",

@@ -9,6 +9,7 @@ from lm_ablate.config.study import Range
 from lm_ablate.search.trials import is_at_edge
 from lm_ablate.study.searched import TUNING_SEED
 from lm_ablate.training.pruning import should_prune
+from tests.report.formats.test_tensorboard import read_run
 from tests.workspace import Workspace, wait_until
 
 STUDY = """
@@ -37,6 +38,17 @@ def tuned(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("tuned"))
     workspace.run("tune", workspace.study(STUDY))
     return workspace, stage_settings(workspace, "pretrain"), stage_settings(workspace, "eval")
+
+
+def test_each_trial_has_its_curve_settings_and_score_in_tensorboard(tuned):
+    logs = tuned[0].folder / "runs/tensorboard/study-tuning"
+    for (arm, target), search in searches(tuned[0]).items():
+        for trial in search["trials"]:
+            settings, scores = read_run(run := logs / arm / f"{target}-{trial['number']}")
+            assert trial["settings"].items() <= settings.items() and any(run.glob("curves/events*"))
+            assert [*scores.values()] == [
+                [pytest.approx(v)] for v in [trial["value"]] if v is not None
+            ]
 
 
 def test_each_arm_gets_the_same_trials_and_the_best_wins(tuned):

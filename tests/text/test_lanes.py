@@ -215,3 +215,16 @@ def test_a_corpus_of_one_document_is_refused(tokenizer, tmp_path):
 def test_impossible_windows_are_refused(store, options, message):
     with pytest.raises(InputError, match=message):
         CorpusDataModule(store, **options)
+
+
+@pytest.mark.parametrize("direction", ["forward", "both"])
+def test_an_echoed_window_repeats_its_opening_whatever_its_share_of_the_rows(store, direction):
+    layout = Layout(32, direction=direction)
+    plain, echoed = (Lanes(store.split("train"), layout, 8, echo=steps) for steps in (0, 5))
+    periods = set()
+    for step in range(5):
+        texts = echoed.window(step).tokens
+        assert torch.equal(echoed.window(step, range(3, 6)).tokens, texts[3:6])
+        for row, text in zip(texts, plain.window(step).tokens, strict=True):
+            periods.add(next(n for n in range(2, 17) if row.equal(text[torch.arange(32) % n])))
+    assert len(periods) > 10 and torch.equal(echoed.window(5).tokens, plain.window(5).tokens)

@@ -18,7 +18,8 @@ from lm_ablate.backbones import attention
 from lm_ablate.kernels import choice, native
 from lm_ablate.objectives.parts import heads
 from lm_ablate.text.layout import Layout
-from lm_ablate.training.fit import Runner, Schedule, fit
+from lm_ablate.training.fit import fit
+from lm_ablate.training.schedule import Runner, Schedule
 from tests.objectives.rows import PAIRINGS, make_pairing
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")

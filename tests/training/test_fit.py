@@ -6,7 +6,8 @@ import torch
 
 from lm_ablate import CorpusDataModule, InputError, Optimization, PermutationLM
 from lm_ablate.training.checkpoints import latest_checkpoint, save_checkpoint
-from lm_ablate.training.fit import Runner, Schedule, fit
+from lm_ablate.training.fit import fit
+from lm_ablate.training.schedule import Runner, Schedule
 from lm_ablate.training.stopping import Stopped
 from tests.support import make_backbone
 

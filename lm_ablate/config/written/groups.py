@@ -1,11 +1,14 @@
 """Hydra's config groups: the shipped ones in `conf/`, and those in the user's `--config-dir`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -85,7 +88,10 @@ class Groups:
         if self.user_folder:
             overrides.append(f"hydra.searchpath=[{_quoted(f'file://{self.user_folder}')}]")
         try:
-            with initialize_config_dir(str(shipped("conf")), version_base="1.3"):
+            with (
+                _aside_from_the_callers_hydra(),
+                initialize_config_dir(str(shipped("conf")), version_base="1.3"),
+            ):
                 chosen = {}
                 if group in self.own_groups:  # An arm may yet choose otherwise, so keep the names.
                     made = compose("config", overrides, True).hydra.runtime.choices
@@ -94,6 +100,16 @@ class Groups:
             return chosen | flattened(OmegaConf.to_container(config))
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
             raise InputError(f"{group}/{choice}.yaml cannot be read: {error}") from error
+
+
+@contextmanager
+def _aside_from_the_callers_hydra() -> Iterator[None]:
+    """Hydra allows one of itself at a time, and the caller may be a Hydra app."""
+    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
 
 
 def _quoted(text: str) -> str:

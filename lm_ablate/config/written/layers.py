@@ -1,8 +1,13 @@
 """Settings as they were written, each with its place, and how one layer goes over another."""
 
+import json
+import re
 from typing import Any, NamedTuple
 
 COMMAND_LINE = "the command line"
+PLUGIN_LISTS = ("trainer.callbacks", "trainer.loggers")
+_OPTIMIZER = "train.optimizer"
+_ARGUMENTS = re.compile(r"(.*\.torchmetrics|train\.optimizer)\.(.+)")
 
 
 class Given(NamedTuple):
@@ -20,12 +25,14 @@ def entry(key: str, given: Given) -> Layer:
     """Hydra asks for a `+` before a new key, which changes nothing here."""
     if key.startswith("~") or ".~" in key:
         return {key.replace("~", ""): Given(None, given.place, unsets=True)}
-    return {key.lstrip("+"): given}
+    return {_OPTIMIZER if key.endswith(f"{_OPTIMIZER}._target_") else key.lstrip("+"): given}
 
 
 def merged(lower: Layer, upper: Layer) -> Layer:
     """`~key` takes out what the layer below sets. If that is nothing, it goes on downwards."""
     kept, above = dict(lower), dict(upper)
+    if _OPTIMIZER in upper and upper[_OPTIMIZER].value != lower.get(_OPTIMIZER, [None])[0]:
+        kept = {k: given for k, given in kept.items() if not k.startswith(f"{_OPTIMIZER}.")}
     for key in (key for key, given in upper.items() if given.unsets):
         below = [k for k, g in kept.items() if f"{k}.".startswith(f"{key}.") and not g.unsets]
         listed = kept.get("evals", Given([], ""))
@@ -43,12 +50,17 @@ def is_path_key(key: str) -> bool:
 
 
 def folded(layer: Layer) -> Layer:
-    """The keys below a `torchmetrics` are any class's arguments, so they become one list."""
+    """Any class's arguments, as below a `torchmetrics`, become one list of texts."""
     kept: Layer = {}
     for key, given in layer.items():
-        if (parts := key.partition(".torchmetrics."))[1]:
-            key = f"{parts[0]}.torchmetrics"
+        if key == f"{_OPTIMIZER}._target_":
+            key = _OPTIMIZER
+        elif parts := _ARGUMENTS.fullmatch(key):
+            key = parts[1] + "_arguments" * (parts[1] == _OPTIMIZER)
             line = f"{parts[2]}={'null' if given.value is None else given.value}".replace("'", "")
             given = given._replace(value=sorted([*kept.get(key, Given([], "")).value, line]))
+        elif key in PLUGIN_LISTS and isinstance(given.value, list):
+            texts = [json.dumps(each) if isinstance(each, dict) else each for each in given.value]
+            given = given._replace(value=texts)
         kept[key] = given
     return kept

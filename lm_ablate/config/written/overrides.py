@@ -16,11 +16,19 @@ from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
 
 from lm_ablate.config.written.groups import Groups, flattened
-from lm_ablate.config.written.layers import COMMAND_LINE, Given, Layer, entry, is_path_key
+from lm_ablate.config.written.layers import (
+    COMMAND_LINE,
+    PLUGIN_LISTS,
+    Given,
+    Layer,
+    entry,
+    is_path_key,
+)
 from lm_ablate.errors import InputError
 
 # A comma makes no grid of these.
-_LISTS = ("evals", "eval_at", "objective.parts", "objective.shares", "corpus.phrase_marks")
+_LISTS = {"evals", "eval_at", "pretrained_classes", "corpus.phrase_marks", "corpus.weights"}
+_LISTS |= {"objective.parts", "objective.shares", "objective.final_shares"}
 _CALL = re.compile(r"(range|choice|glob|sort|shuffle|interval|tag|int|float|str|bool)\(.*\)")
 _OTHER_SYNTAX = re.compile(r"""\{.*\}|'.*'|".*"|.*\$\{.*""")
 _MOST_CHOICES = 10_000
@@ -59,6 +67,8 @@ def _read(key: str, given: Given, groups: Groups) -> tuple[Any, bool]:
     text = given.value
     if is_path_key(key) and Path(text).exists():
         return text, False
+    if key in PLUGIN_LISTS:
+        return _plugins(key, text), False
     if text.startswith("[") and text.endswith("]") and not _are_marks(key, text):
         return _split(text[1:-1]), False
     if _is_free_text(key):
@@ -73,6 +83,18 @@ def _read(key: str, given: Given, groups: Groups) -> tuple[Any, bool]:
     if key in _LISTS or key.endswith((".metrics", ".hidden")):
         return items, False
     return [None if item == "null" else item for item in items], True
+
+
+def _plugins(key: str, text: str) -> list[Any]:
+    """In Hydra's grammar, which gives the arguments their types."""
+    try:
+        (override,) = OverridesParser.create().parse_overrides([f"key={text}"])
+        found = override.value() if not override.is_sweep_override() else text.split(",")
+    except HydraException as error:
+        raise InputError(
+            f"{COMMAND_LINE}: {key} needs a list, as in [{{_target_:a.B,c:1}}]."
+        ) from error
+    return found if isinstance(found, list) else [found] * bool(found)
 
 
 def _parsed_by_hydra(key: str, given: Given, groups: Groups) -> list[Any]:

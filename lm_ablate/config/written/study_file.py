@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from lm_ablate.config.written.layers import Given, Layer, entry
 from lm_ablate.errors import InputError, noted_in, suggestion
@@ -16,6 +18,7 @@ FORMAT = 1
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 16
 MAX_VALUES = 200_000  # Aliases can make a short file expand without bound.
+_NO_FILE = "the study"
 _BLOCKS = ("format", "base", "arms", "grid", "published", "theory", "tune")
 _SETTINGS = ("seeds", "evals", "eval_at", "hold", "launcher", "name", "out", "experiment")
 # Text copied from a web page has no-break spaces, which YAML would take for part of a word.
@@ -50,8 +53,12 @@ class StudyFile:
     problems: list[str] = field(default_factory=list)  # To be raised with those of its settings.
 
 
-def read_study_file(path: Path) -> StudyFile:
-    study = StudyFile(path.stem, path.parent)
+class StudyText(str):
+    """The content of a study that has no file."""
+
+
+def read_study_file(path: Path | StudyText) -> StudyFile:
+    study = StudyFile(path.stem, path.parent) if isinstance(path, Path) else StudyFile()
     problems = study.problems
     top = mapping(_Reader(path, problems).read(), "A study file")
     study.published, study.theory, study.tune = map(top.get, ("published", "theory", "tune"))
@@ -68,7 +75,9 @@ def read_study_file(path: Path) -> StudyFile:
     if "format" in top:
         if not str(top["format"].value).isdecimal():
             raise InputError(f"{top['format'].place}: format needs a whole number.")
-        require_format(path, int(top["format"].value), FORMAT)
+        require_format(
+            Path(study.name) if isinstance(path, str) else path, int(top["format"].value), FORMAT
+        )
     base = flatten(mapping(top.get("base"), "base"))
     problems += [f"{base[key].place}: '{key}' is set twice." for key in base if key in study.base]
     study.base |= base
@@ -122,11 +131,14 @@ class _Reader:
     """Walks YAML's nodes, since its loader would turn an arm named `no` into False, read `1e-4`
     as text, and let a second arm of the same name replace the first."""
 
-    def __init__(self, path: Path, problems: list[str]) -> None:
+    def __init__(self, path: Path | StudyText, problems: list[str]) -> None:
         self._path, self._problems = path, problems
         self._values = 0
 
     def read(self) -> Given:
+        if isinstance(self._path, StudyText):  # Written by YAML itself.
+            node: Any = yaml.compose(self._path, yaml.SafeLoader)
+            return Given(self._value(node, 0), _NO_FILE)
         if self._path.stat().st_size > MAX_BYTES:
             raise InputError(f"{self._path} is over {MAX_BYTES:,} bytes, too large for a study.")
         text = "".join(read_lines(self._path, "utf-8", None))
@@ -145,7 +157,18 @@ class _Reader:
         return Given(self._value(root, 0), self._place(root))
 
     def _place(self, node: yaml.Node) -> str:
-        return f"{self._path}, line {node.start_mark.line + 1}"
+        line = node.start_mark.line + 1
+        return _NO_FILE if isinstance(self._path, StudyText) else f"{self._path}, line {line}"
+
+    def _plugins(self, node: yaml.Node, depth: int) -> Any:
+        """Any class's arguments have no schema, so here YAML gives them their types."""
+        for item in node.value:  # For the limits on size.
+            self._value(item, depth + 1)
+        try:
+            return OmegaConf.to_container(OmegaConf.create(yaml.serialize(node)))
+        except (yaml.YAMLError, OmegaConfBaseException) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"{self._place(node)}: this list cannot be read: {cause}") from error
 
     def _value(self, node: yaml.Node, depth: int) -> Any:
         self._values += 1
@@ -163,7 +186,13 @@ class _Reader:
         merged: dict[str, Given] = {}
         entries: dict[str, Given] = {}
         for key, value in node.value:
-            given = Given(self._value(value, depth + 1), self._place(key))
+            is_plugins = str(key.value).rpartition(".")[2] in ("callbacks", "loggers")
+            read = (
+                self._plugins
+                if is_plugins and isinstance(value, yaml.SequenceNode)
+                else self._value
+            )
+            given = Given(read(value, depth + 1), self._place(key))
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{given.place}: a key must be plain text; put it in quotes.")
             if key.tag.endswith(":merge"):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_ablate.objectives.learner import Optimization
+from lm_ablate.optimizers.optimization import Optimization
 
 
 class UsedRows(nn.Embedding):

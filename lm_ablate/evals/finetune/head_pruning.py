@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lm_ablate.backbones.vanilla import VanillaLayer
-from lm_ablate.backbones.xl import RelativeLayer
+from lm_ablate.backbones.block import Block
 from lm_ablate.evals.options import AT_RANDOM, BY_IMPORTANCE
 from lm_ablate.evals.outcome import Outcome
 
@@ -20,7 +19,7 @@ _RANDOM_ORDERS = 3
 
 
 def attention_layers(backbone: nn.Module) -> list[Any]:
-    return [each for each in backbone.modules() if isinstance(each, VanillaLayer | RelativeLayer)]
+    return [each for each in backbone.modules() if isinstance(each, Block)]
 
 
 class HeadGates:

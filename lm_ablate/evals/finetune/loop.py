@@ -30,7 +30,8 @@ from lm_ablate.evals.kinds import KINDS, EvalKind
 from lm_ablate.evals.options import Recipe
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.objectives.base import Objective
-from lm_ablate.objectives.learner import Learner, Optimization
+from lm_ablate.objectives.learner import Learner
+from lm_ablate.optimizers.optimization import Optimization
 
 _ITEMS_AT_ONCE = 256
 _ITEMS_FOR_IMPORTANCE = 2048

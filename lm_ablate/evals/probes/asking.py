@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lm_ablate.backbones.base import Memory, Problem
-from lm_ablate.evals.probes.passages import frame, predicting, require_finite
+from lm_ablate.evals.probes.passages import frame, longest_window, predicting, require_finite
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.parts.memory import LaneMemory
 from lm_ablate.objectives.parts.problems import make_problem
@@ -54,7 +54,7 @@ def in_lane_order(model: Objective, values: NDArray) -> NDArray:
 
 def window_room(model: Objective) -> int:
     """The tokens of text in a window of the length that the model was trained on."""
-    length = min(model.layout.length, model.backbone.longest_input() or model.layout.length)
+    length = min(model.layout.length, longest_window(model) or model.layout.length)
     return length - 2 * (model.layout.segments == 2)
 
 
@@ -68,15 +68,21 @@ def memory_reach(model: Objective) -> int:
 
 def needs_a_token_before(model: Objective) -> bool:
     """Whether it predicts from the previous position, and so cannot be asked for the first."""
-    problem = _trial_problem(model, Window.of(torch.zeros(1, _PROBE_LENGTH, dtype=torch.long)), 0)
+    problem = _trial_problem(
+        model, Window.plain(torch.zeros(1, _PROBE_LENGTH, dtype=torch.long)), 0
+    )
     assert problem.weights is not None
     return int((problem.weights > 0).sum()) < _PROBE_LENGTH
 
 
 def predicts_in_turn(model: Objective) -> bool:
     """Whether one pass gives hidden tokens by the chain rule: left in the text, and ranked."""
-    window = Window.of(torch.full((1, _PROBE_LENGTH), model.tokenizer.specials.eod))
+    window = Window.plain(torch.full((1, _PROBE_LENGTH), model.tokenizer.specials.eod))
     problem = _trial_problem(model, window, 1)
+    if model.hides_in_turn:
+        return True
+    if problem.causal and problem.origins is not None:  # Moved, but all there.
+        return bool((problem.tokens == window.tokens[0, 0]).sum() == _PROBE_LENGTH)
     if problem.mask is not None or not torch.equal(problem.tokens, window.tokens):
         return False
     ranks = problem.ranks
@@ -189,7 +195,7 @@ def remember(model: Objective, tokens: Tensor, stride: int) -> Memory | None:
     memory = None
     is_causal = model.reading(tokens, None, None).causal or not model.reads_both_sides
     for part in tokens.tensor_split(list(range(tokens.shape[1] - stride, 0, -stride))[::-1], 1):
-        window = Window.of(part)
+        window = Window.plain(part)
         window.reversed.fill_(is_backward(model))
         problem = make_problem(window, window.special, "content", causal=is_causal)
         memory = model.backbone(problem.to(model.device), memory).memory

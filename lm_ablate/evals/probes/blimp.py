@@ -14,7 +14,7 @@ from lm_ablate.evals.material import Material
 from lm_ablate.evals.options import BlimpOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.probes.asking import is_backward, needs_a_token_before
-from lm_ablate.evals.probes.passages import frame, predicting, require_finite
+from lm_ablate.evals.probes.passages import frame, longest_window, predicting, require_finite
 from lm_ablate.evals.probes.spelling import spelling_of
 from lm_ablate.objectives.base import Objective
 from lm_ablate.storage import digest
@@ -107,7 +107,7 @@ def _losses(
     losses = []
     for rows in torch.arange(len(tokens)).split(size):
         window, positions = frame(model, tokens[rows])
-        if window.length > (longest := model.backbone.longest_input() or window.length):
+        if window.length > (longest := longest_window(model) or window.length):
             raise InputError(
                 f"A sentence needs {window.length} positions, but the backbone has learned only "
                 f"{longest}. Pre-train with a larger data.length."

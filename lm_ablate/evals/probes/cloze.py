@@ -11,7 +11,7 @@ from lm_ablate.evals.material import EncodedText, Material
 from lm_ablate.evals.options import ClozeOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.evals.probes.asking import is_backward, predicts_in_turn, remember
-from lm_ablate.evals.probes.passages import frame, predicting, require_finite
+from lm_ablate.evals.probes.passages import frame, longest_window, predicting, require_finite
 from lm_ablate.objectives.base import Objective
 from lm_ablate.storage import digest
 from lm_ablate.text.encoding import WORD_START
@@ -27,7 +27,7 @@ _TOKENS_AT_ONCE = 4096
 def check_cloze(model: Objective, options: ClozeOptions) -> None:
     if options.length < 2 * SPAN + 2:
         raise InputError(f"length must be at least {2 * SPAN + 2}.")
-    limit = model.backbone.longest_input()
+    limit = longest_window(model)
     needed = options.length + 2 * (model.layout.segments == 2)
     if limit is not None and needed > limit:
         raise InputError(

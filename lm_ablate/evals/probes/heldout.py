@@ -3,10 +3,12 @@
 import hashlib
 import inspect
 from collections.abc import Iterator, Mapping
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -24,7 +26,8 @@ from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.store import Split
 
 _TOKENS_AT_ONCE = 4096
-_QUESTION_FIELDS = ("tokens", "ranks", "mask", "segments", "documents", "read", "labels", "weights")
+_SIGHT = ("tokens", "ranks", "mask", "segments", "documents")
+_QUESTION_FIELDS = (*_SIGHT, "read", "labels", "weights", "positions")
 
 
 class _Scored(NamedTuple):
@@ -40,6 +43,7 @@ def score_heldout(model: Objective, options: HeldoutOptions, material: Material)
     split = material.corpus
     lanes = Lanes.heldout(split, model.layout)
     unigram = torch.from_numpy(split.store.unigram_log_probabilities())
+    unigram = F.pad(unigram, (0, model.backbone.vocab_size - len(unigram)))  # Its own specials.
     ids, groups, losses, counts = [], [], [], []
     unigram_loss, asked = 0.0, [_scorer_of(model)]
     with predicting(model):
@@ -79,7 +83,9 @@ def _scorer_of(model: Objective) -> str:
     if (kind.forward, kind.row_losses) == (Objective.forward, Objective.row_losses):
         return ""
     theirs = [c for c in kind.__mro__ if issubclass(c, Objective) and not _is_ours(c)]
-    return repr([kind.__name__, model.settings, *map(inspect.getsource, theirs)])
+    # Released outcomes have no `final_rate` in theirs, and must still compare.
+    settings = {k: v for k, v in model.settings.items() if (k, v) != ("final_rate", None)}
+    return repr([kind.__name__, settings, *map(inspect.getsource, theirs)])
 
 
 def _is_ours(kind: type) -> bool:
@@ -94,17 +100,35 @@ def validate(
     rank: int = 0,
     ranks: int = 1,
 ) -> dict[str, float]:
-    """The loss, and `added` metrics of the targets' logits. Each rank reads some lanes."""
+    """The loss, `added` metrics of the targets' logits, and the mean of all that the model logs.
+
+    Each rank reads some lanes.
+    """
     loss = MeanLoss().to(model.device)
     lanes = Lanes.heldout(split, model.layout)
-    for _, problem, states, losses, counts in _score(model, lanes, tokens, rank, ranks):
+    hooks = ("on_validation_epoch_start", "validation_step", "on_validation_epoch_end")
+    has_own = any(getattr(type(model), hook) is not getattr(Objective, hook) for hook in hooks)
+    logged: dict[str, list[float]] = {}
+    model.overheard = logged
+    if has_own:
+        model.on_validation_epoch_start()
+    for number, scored in enumerate(_score(model, lanes, tokens, rank, ranks)):
+        _, problem, states, losses, counts = scored
         loss.update(losses, counts)
+        if has_own:
+            with torch.no_grad():
+                model.validation_step(problem.to(model.device), number)
         if added:
             assert problem.labels is not None and problem.weights is not None
             asked = problem.weights > 0
             logits = model.logits(states.read)[asked].detach().float()
             update_on_tokens(added, logits, problem.labels[asked].to(model.device))
-    found = {f"validation/{name}": float(metric.compute()) for name, metric in added.items()}
+    if has_own:
+        model.on_validation_epoch_end()
+    model.overheard = None
+    means = {name: fmean(each) for name, each in logged.items() if name != "loss/validation"}
+    means |= {name: float(metric.compute()) for name, metric in added.items()}
+    found = {f"validation/{name}": value for name, value in means.items()}
     return {"validation": float(loss.compute())} | found
 
 

@@ -22,6 +22,12 @@ def require_trained_head(model: Objective) -> None:
         )
 
 
+def longest_window(model: Objective) -> int | None:
+    """That of which the objective's problem fits the backbone. None if there is no limit."""
+    longest = model.backbone.longest_input()
+    return longest and longest - model.extra_positions
+
+
 def require_finite(losses: ArrayLike) -> None:
     if not np.isfinite(np.asarray(losses)).all():
         raise FloatingPointError("the model's loss is NaN or infinite")
@@ -49,11 +55,11 @@ def frame(model: Objective, tokens: Tensor, in_lane_order: bool = False) -> tupl
     is_backward = model.layout.direction == "backward"
     if is_backward and not in_lane_order:
         tokens, positions = tokens.flip(1), positions.flip(0)
-    window = Window.of(tokens)
+    window = Window.plain(tokens)
     if model.layout.segments == 2:
         specials = model.tokenizer.specials
         before = int(model.layout.cls == "first")
-        window = Window.of(F.pad(tokens, (before, 2 - before), value=specials.sep))
+        window = Window.plain(F.pad(tokens, (before, 2 - before), value=specials.sep))
         window.special = F.pad(torch.zeros_like(tokens), (before, 2 - before), value=1).bool()
         window.segments = torch.zeros_like(window.tokens)
         cls = 0 if before else -1

@@ -76,7 +76,8 @@ def score_mask_shift(model: Objective, options: EvalOptions, material: Material)
         is_target = torch.zeros(window.tokens.shape).scatter_add(
             1, problem.targets, problem.weights
         )
-        problem.pooled = (window.random("context") - (is_target > 0).long()).argmax(1)
+        context = (window.random("context") - (is_target > 0).long()).argmax(1)
+        problem.pooled = problem.place_of(context)
         with torch.no_grad():
             before, after = (each.backbone(problem).pooled for each in (model, changed))
         shifts.append((after - before).norm(dim=1) / before.norm(dim=1))

@@ -43,7 +43,7 @@ def score_planted(model: Objective, options: PlantedOptions, material: Material)
             hidden = _nearest_run(window.tokens, has_role)
             logits = _logits(model, window, hidden, memory)
             if options.add_directions:
-                backward = replace(Window.of(window.tokens.flip(1)), reversed=~window.reversed)
+                backward = replace(Window.plain(window.tokens.flip(1)), reversed=~window.reversed)
                 logits += _logits(model, backward, hidden.flip(1), None).flip(1)
             loss = (F.cross_entropy(logits.mT, window.tokens, reduction="none") * hidden).sum(1)
             for row in hidden.any(1).nonzero()[:, 0].tolist() * (step > 0):  # Step 0 has no memory.

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lm_ablate.backbones.base import Backbone
+from lm_ablate.backbones.block import ACTIVATIONS, Design
 from lm_ablate.backbones.initialisation import initialise_normal
-from lm_ablate.backbones.transformer import ACTIVATIONS
 from lm_ablate.kernels.choice import fast_on_cpu
 from lm_ablate.kernels.vocabulary import vocabulary_losses
 
@@ -20,13 +21,31 @@ class TokenHead(nn.Module):
 
     is_trained = True
 
-    def __init__(self, width: int, vocab_size: int, transform: bool, activation: str) -> None:
+    def __init__(
+        self,
+        width: int,
+        vocab_size: int,
+        transform: bool,
+        activation: str,
+        like: Design | None = None,
+    ) -> None:
         super().__init__()
         self.activation = activation
-        self.dense = nn.Linear(width, width) if transform else None
-        self.norm = nn.LayerNorm(width, 1e-12) if transform else None
+        self.dense = nn.Linear(width, width, not like or like.bias) if transform else None
+        self.norm: nn.Module | None = None
+        if transform:
+            self.norm = like.new_norm() if like else nn.LayerNorm(width, 1e-12)
         self.bias = nn.Parameter(torch.zeros(vocab_size))
         initialise_normal(self)
+
+    @classmethod
+    def over(cls, backbone: Backbone, transform: bool, has_bias: bool) -> "TokenHead":
+        """ModernBERT's transform is like its layers, and any other is BERT's."""
+        like = vars(backbone)["design"] if vars(backbone).get("variant") == "modernbert" else None
+        activation = backbone.settings.get("activation", "gelu")
+        head = cls(backbone.width, backbone.vocab_size, transform, activation, like)
+        head.bias.requires_grad_(has_bias)
+        return head
 
     def forward(self, states: Tensor, embedding: Tensor) -> Tensor:
         return F.linear(self._transformed(states), embedding, self.bias)

@@ -23,12 +23,13 @@ def make_problem(
     weights: Tensor | None = None,
     revealed: Tensor | None = None,
     read_all: bool = False,
+    positions: Tensor | None = None,
 ) -> Problem:
     """Ask for the window's tokens wherever `targets` (batch, length) is true.
 
     `source` is the state that predicts a target: the content or query state at its position, or
     the content state just before it. `tokens` replaces the input, but not the labels. `ranks`,
-    `causal` and `mask` say who sees whom, as in `Problem`. `weights` and `revealed` are given by
+    `causal`, `mask` and `positions` are as in `Problem`. `weights` and `revealed` are given by
     position. `read_all` keeps the shapes fixed where the number of targets varies.
     """
     targets = targets & ~window.special
@@ -45,6 +46,7 @@ def make_problem(
     if mask is not None and window.first_part:  # The barrier, without the ranks that it needs.
         is_late = torch.arange(window.length) >= window.first_part
         mask = mask & (is_late[:, None] | ~is_late)
+    origins = window.origins
     is_ranked = not causal and (mask is None or ranks is not None)
     return Problem(
         tokens=window.tokens if tokens is None else tokens,
@@ -59,7 +61,10 @@ def make_problem(
         labels=window.tokens.gather(1, label_positions),
         weights=readers.gather(1, at).float() * scale,
         revealed=None if revealed is None else revealed.gather(1, label_positions),
-        targets=label_positions,
+        targets=label_positions if origins is None else origins.gather(1, label_positions).relu(),
+        padding=window.padding,
+        positions=positions,
+        origins=origins,
         is_next=window.is_next,
         step=window.step,
         first_lane=window.first_lane,

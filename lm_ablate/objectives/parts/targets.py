@@ -1,7 +1,7 @@
 """Picking the positions to predict: single tokens, or whole words, spans or phrases."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,11 +20,14 @@ class TargetPicker:
 
     `unit` is what is taken whole: a token, a word, one of SpanBERT's spans of words, or a phrase
     (and a word outside phrases). `spans` takes tokens or words in XLNet's runs of 1 to 5.
+    With `final_k`, the share of targets moves evenly to that at the last step of training.
     """
 
     k: float
     spans: bool = False
     unit: str = "token"
+    final_k: float | None = None
+    longest_run: int = 1  # Without `spans`, single tokens come in runs of 1 to so many.
 
     def __post_init__(self) -> None:
         require_choice("targets.unit", self.unit, UNITS)
@@ -34,24 +37,41 @@ class TargetPicker:
             raise InputError(f"targets.spans counts tokens or words, not targets.unit={self.unit}.")
 
     @classmethod
-    def at_rate(cls, rate: float, spans: bool = False, unit: str = "token") -> "TargetPicker":
-        if not 0 < rate <= 1:
-            raise InputError(f"objective.rate is {rate}; it must be above 0 and at most 1.")
-        return cls(1 / rate, spans, unit)
+    def at_rate(
+        cls, rate: float, spans: bool = False, unit: str = "token", final_rate: float | None = None
+    ) -> "TargetPicker":
+        for key, value in (("rate", rate), ("final_rate", final_rate)):
+            if value is not None and not 0 < value <= 1:
+                raise InputError(f"objective.{key} is {value}; it must be above 0 and at most 1.")
+        return cls(1 / rate, spans, unit, final_rate and 1 / final_rate)
 
     def __call__(self, window: Window) -> Tensor:
         """(batch, length)"""
-        budget = max(1, round(window.length / self.k))
+        k = self.k
+        if self.final_k:
+            k = 1 / ((1 - window.progress) / k + window.progress / self.final_k)
+        if window.padding is None:
+            return self._pick(window, k)
+        targets = torch.zeros_like(window.special)
+        for row, places in enumerate((~each).nonzero().T for each in window.padding):
+            alone = replace(window.row(row), padding=None).select(places)
+            targets[row, places[0]] = self._pick(alone, k)[0]
+        return targets
+
+    def _pick(self, window: Window, k: float) -> Tensor:
+        budget = max(1, round(window.length / k))
         if self.unit != "token":
-            return whole_units(window, budget, self.unit, self.k if self.spans else None)
+            return whole_units(window, budget, self.unit, k if self.spans else None)
         # Each part of the window gets its share. Unlike in XLNet's code, no slot is lost to a
         # special token, so every row has the same number of targets.
         priority = window.random("targets")
+        if self.longest_run > 1 and not self.spans:
+            priority = priority.gather(1, _run_numbers(window, self.longest_run))
         targets = torch.zeros_like(window.special)
         for part in window.parts:
             share = math.ceil(budget * (part.stop - part.start) / (window.length - part.start))
             budget -= share
-            in_span = xlnet_spans(window, part, share, self.k) if self.spans and share else 0
+            in_span = xlnet_spans(window, part, share, k) if self.spans and share else 0
             ranked = (priority[:, part] + in_span).masked_fill(window.special[:, part], -1)
             targets[:, part].scatter_(1, ranked.topk(min(share, ranked.shape[1])).indices, True)
         return targets & ~window.special
@@ -68,3 +88,10 @@ class TargetPicker:
                 "targets.unit=phrase found no phrase of several tokens in the corpus. List some "
                 "in the file targets.phrases, or set targets.find_phrases or corpus.phrase_marks."
             )
+
+
+def _run_numbers(window: Window, longest: int) -> Tensor:
+    """(batch, length): the text cut into runs of 1 to `longest` tokens, numbered from 0."""
+    ends = (1 + (window.random("runs") * longest).long()).cumsum(1)
+    places = torch.arange(window.length).expand_as(ends).contiguous()
+    return torch.searchsorted(ends, places, right=True)

@@ -8,7 +8,7 @@ from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 from lm_ablate.drawing import Drawing, draw, legend_beside, line_style, panels
 from lm_ablate.report import wording
-from lm_ablate.results import Measurement, StudyResults
+from lm_ablate.study_results import Measurement, StudyResults
 
 _FAMILIES = {"loss_at_": "any token", "recall_loss_at_": "words from beyond the window"}
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lm_ablate.drawing import Drawing, draw, legend_beside, line_style
 from lm_ablate.report import wording
-from lm_ablate.results import Pretraining, StudyResults
+from lm_ablate.study_results import Pretraining, StudyResults
 
 MOST_POINTS = 30  # Keeps the files small.
 _LOSSES = {"validation_loss": "Validation loss", "train_loss": "Training loss"}

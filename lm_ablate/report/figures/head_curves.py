@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lm_ablate.drawing import COLOURS, Drawing, draw, legend_beside, panels
 from lm_ablate.report import wording
-from lm_ablate.results import AT_RANDOM, BY_IMPORTANCE, StudyResults
+from lm_ablate.study_results import AT_RANDOM, BY_IMPORTANCE, StudyResults
 
 _POINT = re.compile(rf"({BY_IMPORTANCE}|{AT_RANDOM})_to_(\d+)")
 _STYLES = {BY_IMPORTANCE: ("-", "by importance"), AT_RANDOM: (":", "at random")}

@@ -1,34 +1,52 @@
 """report.html: one file with no scripts and nothing to fetch."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lm_ablate.drawing import Drawing
 from lm_ablate.report.content import Report
 from lm_ablate.report.layout import split_table
+from lm_ablate.report.sections.overview import factors_table, overview_table
 from lm_ablate.report.sections.searches import trials_table
 
 _ROOM = 190  # The characters that fit across a laptop's screen, or a landscape sheet.
 
 
 def render_page(report: Report, drawings: Mapping[str, Drawing]) -> str:
-    environment = Environment(
+    results = report.results
+    stages = [run.provenance for run in results.pretrainings]
+    stages += [run.provenance for run in results.measurements]
+    return (
+        _environment()
+        .get_template("report.html")
+        .render(
+            report=report,
+            tables=report.tables,
+            drawings=drawings,
+            trials=[trials_table(tuning) for tuning in results.tunings],
+            code=sorted({f"{stage.version} {stage.commit}".strip() for stage in stages}),
+            parts=lambda table: split_table(table, _ROOM) if table.numeric else [table],
+        )
+    )
+
+
+def render_fragment(report: Report) -> str:
+    """The terminal's tables, for a notebook."""
+    title = f"{report.results.name}: {report.summary}"
+    tables = [replace(overview_table(report), title=title), factors_table(report)]
+    warnings = [*(flag.text for flag in report.health), *report.confounds]
+    template = _environment().get_template("fragment.html")
+    return template.render(tables=filter(None, tables), warnings=warnings)
+
+
+def _environment() -> Environment:
+    return Environment(
         loader=PackageLoader("lm_ablate.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
-    )
-    results = report.results
-    stages = [run.provenance for run in results.pretrainings]
-    stages += [run.provenance for run in results.measurements]
-    return environment.get_template("report.html").render(
-        report=report,
-        tables=report.tables,
-        drawings=drawings,
-        trials=[trials_table(tuning) for tuning in results.tunings],
-        code=sorted({f"{stage.version} {stage.commit}".strip() for stage in stages}),
-        parts=lambda table: split_table(table, _ROOM) if table.numeric else [table],
     )

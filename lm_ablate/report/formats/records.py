@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lm_ablate.report.content import Report
-from lm_ablate.results import Measurement, StudyResults
+from lm_ablate.study_results import Measurement, StudyResults
 
 STUDY_FORMAT = 1
 # A spreadsheet runs a cell that starts with one of the first four as a formula. Guarding the
@@ -66,6 +66,10 @@ def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
 def _as_text(name: str) -> str:
     name = name.replace("\r", " ")  # The csv module would leave it unquoted.
     return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name
+
+
+def name_in(cell: str) -> str:
+    return cell.removeprefix("'")
 
 
 def study_record(report: Report) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
+from types import NoneType
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -14,39 +15,69 @@ from tensorboard.plugins.hparams import summary_v2 as hparams
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lm_ablate.report import wording
-from lm_ablate.results import ArmInfo, StudyResults
 from lm_ablate.storage import atomic_file, folder_name
+from lm_ablate.study_results import ArmInfo, SearchResult, StudyResults
 
 _EVENTS = "events.out.tfevents.{}.hparams"
+_NUMERIC = ({int}, {float}, {int, float})
 _OPENING_COLUMNS = 5  # How many settings TensorBoard shows until the user ticks others.
+
+
+Row = dict[str, Any]  # Without the settings that do not apply.
 
 
 def write_hparams(results: StudyResults, folder: Path) -> None:
     """Write one events file in each `folder/ARM/seedN`, in place of any that this wrote before."""
-    earlier = list(folder.glob(f"*/seed*/{_EVENTS.format('*')}"))
-    settings = _differing_settings(results.arms)
-    scores = _final_scores(results)
-    rows = {
-        (arm.name, seed): {"arm": arm.name, "seed": str(seed)} | settings[arm.name]
+    settings, scores = _differing_settings(results.arms), _final_scores(results)
+    runs = {
+        f"{folder_name(arm.name)}/seed{seed}": (
+            {"arm": arm.name, "seed": seed} | settings[arm.name],
+            scores[arm.name, seed],
+        )
         for arm in results.arms
         for seed in arm.seeds
     }
     shown = [f"score/{info.name}/{metric}" for info in results.evals for metric in info.metrics]
-    tags = dict.fromkeys(shown + sorted({tag for found in scores.values() for tag in found}))
+    _write_table(runs, shown, ["arm", *_chosen_keys(settings)], folder)
+
+
+def write_trials(tunings: Sequence[SearchResult], folder: Path) -> None:
+    """The same for searches, in each `folder/ARM/TARGET-N`."""
+    runs = {
+        trial_folder(tuning.arm, tuning.target, trial.number): (
+            {"arm": tuning.arm, "state": trial.state} | trial.settings,
+            {} if trial.value is None else {f"score/{tuning.metric}": trial.value},
+        )
+        for tuning in tunings
+        for trial in tuning.trials
+    }
+    _write_table(runs, [], ["arm", *(key for each in tunings for key in each.best)], folder)
+
+
+def trial_folder(arm: str, target: str, number: int) -> str:
+    return f"{folder_name(arm)}/{folder_name(target)}-{number}"
+
+
+def _write_table(
+    runs: Mapping[str, tuple[Row, dict[str, float]]],
+    first_tags: Sequence[str],
+    first_keys: Sequence[str],
+    folder: Path,
+) -> None:
+    earlier = list(folder.glob(f"*/*/{_EVENTS.format('*')}"))
+    rows = _with_one_type_a_column([row for row, _ in runs.values()])
+    tags = dict.fromkeys([*first_tags, *sorted({t for _, found in runs.values() for t in found})])
+    keys = dict.fromkeys(key for row in rows for key in row)
     # TensorBoard takes the table's columns from any one run, so every run declares them all.
     columns = hparams.hparams_config_pb(
-        [
-            _column(key, [row[key] for row in rows.values()])
-            for key in next(iter(rows.values()), ())
-        ],
+        [_column(key, [row[key] for row in rows if key in row]) for key in keys],
         [hparams.Metric(tag, display_name=tag.removeprefix("score/")) for tag in tags],
     )
-    _show_first(columns, ["arm", *_chosen_keys(settings)][:_OPENING_COLUMNS])
+    _show_first(columns, list(dict.fromkeys(first_keys))[:_OPENING_COLUMNS])
     # A TensorBoard that is running notices a file with a later name, but not a replaced one.
     name = _EVENTS.format(time.time_ns())
-    for (arm, seed), row in rows.items():
-        run = f"{folder_name(arm)}/seed{seed}"
-        values = [Summary.Value(tag=tag, simple_value=v) for tag, v in scores[arm, seed].items()]
+    for (run, (_, scores)), row in zip(runs.items(), rows, strict=True):
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scores.items()]
         summaries = [columns, hparams.hparams_pb(row, trial_id=run), Summary(value=values)]
         _write_events(folder / run / name, summaries)
     for path in earlier:
@@ -54,23 +85,36 @@ def write_hparams(results: StudyResults, folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _differing_settings(arms: Sequence[ArmInfo]) -> dict[str, dict[str, Any]]:
-    """arm -> key -> value. A column has one type, so it is text unless all are numbers."""
-    table: dict[str, dict[str, Any]] = {arm.name: {} for arm in arms}
-    keys = {key for arm in arms for key in arm.settings}
-    for key in sorted(keys, key=lambda key: ("." in key, key)):
-        values = [arm.settings.get(key, wording.UNSET) for arm in arms]
-        if any(value != values[0] for value in values):
-            numeric = all(type(value) in (int, float) for value in values)
-            for arm, value in zip(arms, values, strict=True):
-                table[arm.name][key] = value if numeric else wording.setting(value)
-    return table
+def _with_one_type_a_column(rows: Sequence[Row]) -> list[Row]:
+    """A column of numbers stays one, with gaps. Any other is text."""
+    typed: list[Row] = [{} for _ in rows]
+    for key in dict.fromkeys(key for row in rows for key in row):
+        is_numeric = {type(row.get(key)) for row in rows} - {NoneType} in _NUMERIC
+        for row, cells in zip(rows, typed, strict=True):
+            if not is_numeric:
+                cells[key] = wording.setting(row.get(key, wording.UNSET))
+            elif row.get(key) is not None:
+                cells[key] = row[key]
+    return typed
+
+
+def _differing_settings(arms: Sequence[ArmInfo]) -> dict[str, Row]:
+    keys = sorted({key for arm in arms for key in arm.settings}, key=lambda k: ("." in k, k))
+    first = arms[0].settings if arms else {}
+    differing = [
+        key
+        for key in keys
+        if any(
+            arm.settings.get(key, wording.UNSET) != first.get(key, wording.UNSET) for arm in arms
+        )
+    ]
+    return {a.name: {key: a.settings[key] for key in differing if key in a.settings} for a in arms}
 
 
 def _chosen_keys(settings: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """The keys with several values, as against those that merely do not apply to some arms."""
-    keys = next(iter(settings.values()), ())
-    return [k for k in keys if len({row[k] for row in settings.values()} - {wording.UNSET}) > 1]
+    keys = sorted({key for row in settings.values() for key in row}, key=lambda k: ("." in k, k))
+    return [k for k in keys if len({repr(row[k]) for row in settings.values() if k in row}) > 1]
 
 
 def _show_first(columns: Summary, keys: Sequence[str]) -> None:

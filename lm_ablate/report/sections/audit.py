@@ -9,7 +9,7 @@ from typing import Any
 from lm_ablate.report import wording
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.report.stats.contrasts import Contrast, arm_contrasts
-from lm_ablate.results import StudyResults
+from lm_ablate.study_results import StudyResults
 from lm_ablate.units import duration
 
 COMPUTE_TOLERANCE = 0.10
@@ -17,6 +17,12 @@ GROUPS = ("objective", "backbone", "corpus", "scale")
 MEMORY = "backbone.mem_len"
 SEEDS = "seed_offset"  # Listed, but no factor: the intervals already cover the choice of seeds.
 _PART_OF_A_CHOICE = {"backbone.cell": "backbone", "objective.window": "objective"}
+_MODERN = {"positions": "rope", "norm": "rms", "norm_first": True, "gated": True, "bias": False}
+_MODERN |= {"activation": "silu", "segments": 0}
+_PRESETS: dict[str, dict[str, Any]] = {
+    "modern": {f"backbone.{key}": value for key, value in _MODERN.items()},
+    "gpt_bert": {"objective.rate": 0.3, "objective.final_rate": 0.15},
+}
 HELD = {"tokens": "input tokens", "flops": "FLOPs", "predicted": "predicted tokens"}
 _COSTS = (
     "parameters",
@@ -78,6 +84,10 @@ def _choice_behind(key: str, altered: Sequence[str], arms: Sequence[Mapping[str,
     """A few keys change with a choice by its very definition. Any other is a factor of its own."""
     is_elmos = key == "data.direction" and any(arm.get("objective") == "elmo" for arm in arms)
     group = "objective" if is_elmos else _PART_OF_A_CHOICE.get(key)
+    for arm in arms:
+        for choice in ("objective", "backbone"):
+            preset = _PRESETS.get(arm.get(choice, ""), {})
+            group = choice if key in preset and arm[key] == preset[key] else group
     return group if group is not None and group in altered else key
 
 
@@ -174,6 +184,23 @@ def costs_table(results: StudyResults, audits: Sequence[Audit]) -> Table | None:
     header = [Cell("Arm"), *(Cell(name[0].upper() + name[1:]) for name in _COSTS)]
     legend = [f"Pre-training, as means over seeds. The study holds {HELD[results.hold]} equal."]
     return Table("costs", "Size, data and compute", header, rows, legend) if rows else None
+
+
+def sources_table(results: StudyResults) -> Table | None:
+    rows = []
+    for arm in results.arms:
+        runs = [run.sources for run in results.pretrainings if run.arm == arm.name and run.sources]
+        for number, name in enumerate(arm.sources if runs else ()):
+            tokens, size = (fmean(run[number][part] for run in runs) for part in (0, 1))
+            share = tokens / fmean(sum(read for read, _ in run) for run in runs)
+            texts = [f"{arm.settings['corpus.weights'][number]:.1%}", f"{share:.1%}"]
+            texts += map(wording.quantity, (tokens, size, tokens / max(size, 1)))
+            rows.append([Cell(arm.name, (name,)), *map(Cell, texts)])
+    header = [
+        Cell(text) for text in ("Arm and source", "Weight", "Share", "Tokens", "Size", "Passes")
+    ]
+    legend = ["The corpus tokens that were read of each source, as means over seeds."]
+    return Table("sources", "Sources", header, rows, legend) if rows else None
 
 
 def _label(audit: Audit) -> Cell:

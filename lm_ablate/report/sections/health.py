@@ -11,7 +11,7 @@ from lm_ablate.report.sections.rates import end_of_list, rate_choices
 from lm_ablate.report.stats.analysis import Column
 from lm_ablate.report.stats.floors import clears_trivial
 from lm_ablate.report.stats.stuck import UNIGRAM_MARGIN, near_unigram
-from lm_ablate.results import FEWEST_STEPS, ArmInfo, EvalInfo, Hole, StudyResults
+from lm_ablate.study_results import FEWEST_STEPS, ArmInfo, EvalInfo, Hole, StudyResults
 
 FEW_GROUPS = 20
 _TOKENIZER = ("tokenizer.", "pretrained")

@@ -9,7 +9,7 @@ from lm_ablate.report import wording
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.report.stats.analysis import Column
 from lm_ablate.report.stats.samples import Sample
-from lm_ablate.results import StudyResults
+from lm_ablate.study_results import StudyResults
 
 _HEADER = ("Column", "CPU seconds", "Signal", "Noise", "Signal / noise")
 

@@ -9,7 +9,7 @@ from lm_ablate.report.layout import Cell, Table
 from lm_ablate.report.sections import tables
 from lm_ablate.report.stats.analysis import Column, Effect, Verdict
 from lm_ablate.report.stats.estimate import FEWEST_SEEDS
-from lm_ablate.results import ArmInfo, Metric
+from lm_ablate.study_results import ArmInfo, Metric
 
 _MARKS = {
     Verdict.BETTER: "▲",

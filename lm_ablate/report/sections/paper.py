@@ -6,7 +6,7 @@ from lm_ablate.report import wording
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.report.sections.tables import column_header
 from lm_ablate.report.stats.analysis import Column, Effect
-from lm_ablate.results import OTHER_DATA, Published, StudyResults
+from lm_ablate.study_results import OTHER_DATA, Published, StudyResults
 
 
 def published_table(results: StudyResults, columns: Sequence[Column]) -> Table | None:

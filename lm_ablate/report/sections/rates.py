@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_ablate.report import wording
 from lm_ablate.report.layout import Cell, Table
-from lm_ablate.results import Measurement, StudyResults
+from lm_ablate.study_results import Measurement, StudyResults
 
 _EDGE = "*"
 

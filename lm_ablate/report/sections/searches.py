@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lm_ablate.report import wording
 from lm_ablate.report.layout import Cell, Table
-from lm_ablate.results import SearchResult
+from lm_ablate.study_results import SearchResult
 
 
 def tuning_table(tunings: Sequence[SearchResult]) -> Table | None:

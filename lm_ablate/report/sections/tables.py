@@ -7,7 +7,7 @@ from lm_ablate.report import wording
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.report.stats.analysis import Column, Effect, Verdict
 from lm_ablate.report.stats.estimate import FEWEST_SEEDS
-from lm_ablate.results import NATS, ArmInfo, StudyResults
+from lm_ablate.study_results import NATS, ArmInfo, StudyResults
 
 FLAG, CONFOUNDED = "!", "†"
 CONFOUNDED_LEGEND = f"{CONFOUNDED} Differs from its baseline in several factors or in compute."

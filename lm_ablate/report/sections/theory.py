@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lm_ablate.report import wording
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.report.stats.analysis import Column, Verdict
-from lm_ablate.results import Prediction, StudyResults
+from lm_ablate.study_results import Prediction, StudyResults
 
 
 def theory_table(results: StudyResults, columns: Sequence[Column]) -> Table:

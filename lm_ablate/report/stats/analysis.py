@@ -21,7 +21,7 @@ from lm_ablate.report.stats.floors import floor_of
 from lm_ablate.report.stats.pooling import Pool, pool_noise
 from lm_ablate.report.stats.samples import Reader, Sample, collect_samples
 from lm_ablate.report.stats.stuck import stuck_arms
-from lm_ablate.results import ArmInfo, EvalInfo, Metric, StudyResults, read_examples
+from lm_ablate.study_results import ArmInfo, EvalInfo, Metric, StudyResults, read_examples
 
 
 class Verdict(StrEnum):

@@ -8,7 +8,7 @@ from itertools import combinations
 from statistics import fmean
 from typing import Literal
 
-from lm_ablate.results import ArmInfo
+from lm_ablate.study_results import ArmInfo
 
 _MOST_LEVELS_FOR_ALL_PAIRS = 3
 _SIZES = ("corpus.tokens", "train.tokens")

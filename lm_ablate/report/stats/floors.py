@@ -8,7 +8,7 @@ from scipy import special
 from lm_ablate.report.stats.estimate import ALPHA, FEWEST_SEEDS, estimate_interval, has_example_data
 from lm_ablate.report.stats.pooling import Pool
 from lm_ablate.report.stats.samples import Sample
-from lm_ablate.results import ArmInfo, Metric
+from lm_ablate.study_results import ArmInfo, Metric
 
 
 def floor_of(

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_ablate.results import EvalInfo, ExampleValues, Measurement, StudyResults
+from lm_ablate.study_results import EvalInfo, ExampleValues, Measurement, StudyResults
 
 Reader = Callable[[Path], ExampleValues]
 

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from lm_ablate.results import Measurement, StudyResults
+from lm_ablate.study_results import Measurement, StudyResults
 
 # A masked LM that has learnt only to copy its unmasked targets is about 8% below unigram.
 UNIGRAM_MARGIN = 0.10

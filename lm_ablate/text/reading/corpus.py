@@ -1,6 +1,7 @@
 """A corpus: files, read as a stream of documents of bounded size."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -28,6 +29,17 @@ def find_corpus_files(
     if not readable:
         raise InputError(f"{key}.path: '{', '.join(patterns)}' holds no text.")
     return readable
+
+
+def source_files(patterns: Sequence[str], encoding: str = "utf-8") -> list[list[Path]]:
+    """Each entry's files, for weights."""
+    sources = [find_corpus_files([pattern], encoding) for pattern in patterns]
+    for file, count in Counter(chain.from_iterable(sources)).most_common(1):
+        if count > 1:
+            raise InputError(
+                f"corpus.path: {file} is in two entries, and can have only one weight."
+            )
+    return sources
 
 
 def _refuse_unmarked_utf16(file: Path, key: str) -> None:

@@ -131,6 +131,16 @@ class UntrainedTokenizer(Tokenizer):
         """There is nothing to it but its size."""
 
 
+class BareIds(UntrainedTokenizer):
+    """Stands for the tokenizer of ids that come without one. Its specials are where ours are."""
+
+    def __init__(self, vocab_size: int, mask: int | None) -> None:
+        self.vocab_size, self.specials = (
+            vocab_size,
+            Specials(0, 2 if mask is None else mask, 3, 4, 5),
+        )
+
+
 def tidy_offsets(text: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     """Make raw offsets keep the promise of `Tokenizer.encode_with_offsets`."""
     tidy = []

@@ -28,14 +28,14 @@ def results(tmp_path):
     return study(arms, runs)
 
 
-def test_each_run_has_the_same_keys_and_its_final_scores(results, tmp_path):
+def test_numbers_stay_numbers_and_each_run_has_its_final_scores(results, tmp_path):
     write_hparams(results, tmp_path / "board")
     assert read_run(tmp_path / "board/a/seed0") == (
-        {"arm": "a", "seed": "0", "rate": 0.5, "nsp": "true", "k": "unset"},
+        {"arm": "a", "seed": 0, "rate": 0.5, "nsp": "true"},
         {},
     )
     assert read_run(tmp_path / "board/b/seed1") == (
-        {"arm": "b", "seed": "1", "rate": 1, "nsp": "false", "k": "6"},
+        {"arm": "b", "seed": 1, "rate": 1, "nsp": "false", "k": 6},
         {"score/task/accuracy": [65]},
     )
 

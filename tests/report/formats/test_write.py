@@ -16,8 +16,8 @@ from lm_ablate.report.content import build_report
 from lm_ablate.report.figures.curves import seed_band
 from lm_ablate.report.formats.terminal import render_terminal
 from lm_ablate.report.write import write_report
-from lm_ablate.results import CurvePoint, Hole, Published
 from lm_ablate.storage import read_record
+from lm_ablate.study_results import CurvePoint, Hole, Published
 from tests.report.studies import (
     AWKWARD_NAMES,
     TASK,

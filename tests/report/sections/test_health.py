@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lm_ablate.report.content import build_report
-from lm_ablate.results import Hole
+from lm_ablate.study_results import Hole
 from tests.report.studies import (
     TASK,
     arm,

@@ -6,7 +6,7 @@ from lm_ablate.evals.outcome import ExampleValues
 from lm_ablate.report.stats.analysis import Verdict, analyse
 from lm_ablate.report.stats.contrasts import slope_contrasts
 from lm_ablate.report.write import write_report
-from lm_ablate.results import Measurement
+from lm_ablate.study_results import Measurement
 from tests.report.studies import arm, measure, provenance, study
 
 SIZES = [10**4, 10**5, 3 * 10**5, 10**6]

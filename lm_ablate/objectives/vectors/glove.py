@@ -13,7 +13,7 @@ from lm_ablate.backbones.base import Backbone, Problem, States
 from lm_ablate.backbones.static import start_small
 from lm_ablate.errors import InputError
 from lm_ablate.objectives.parts.memory import LaneMemory
-from lm_ablate.objectives.parts.word_vectors import WordVectors
+from lm_ablate.objectives.vectors.base import WordVectors
 from lm_ablate.text.cooccurrence import BREAK, CellSampler, count_cooccurrences
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.window import Window

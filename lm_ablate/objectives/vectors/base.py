@@ -67,7 +67,7 @@ class WordVectors(Objective):
     def prepare_for(self, lanes: Lanes) -> None:
         super().prepare_for(lanes)
         counts = np.zeros(self.backbone.vocab_size, np.int64)
-        counts[: self.tokenizer.vocab_size] = lanes.split.counts
+        counts[: self.tokenizer.vocab_size] = lanes.counts
         counts[[self.tokenizer.specials.eod, *self.tokenizer.unknown_ids()]] = 0
         self.counts = counts * (counts >= self.min_count)
         if np.count_nonzero(self.counts) < 2:

@@ -28,6 +28,7 @@ class ArmInfo:
     notes: tuple[str, ...] = ()
     leaks: bool = False  # On purpose.
     is_control: bool = False  # Untrained.
+    sources: tuple[str, ...] = ()  # Their names, if it gives them weights.
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Pretraining:
     flops: float
     curve: tuple[CurvePoint, ...]
     provenance: Provenance
+    sources: tuple[tuple[int, int], ...] = ()  # With weights: each one's tokens read, and its size.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,66 @@
+"""GPT-BERT (Charpentier and Samuel, 2024): masked and causal rows under one head."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lm_ablate.backbones.base import Backbone, Problem
+from lm_ablate.errors import InputError
+from lm_ablate.objectives.base import Poser
+from lm_ablate.objectives.masked import MaskedLM
+from lm_ablate.objectives.parts.problems import make_problem
+from lm_ablate.text.window import Window
+
+_LONGEST_RUN = 3
+
+
+class GPTBERT(MaskedLM):
+    """A share `causal` of the rows is read left to right, and the rest is masked.
+
+    Either way a token is predicted from the state before it. It is validated, evaluated and
+    fine-tuned as a masked model.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        rate: float = 0.3,
+        *,
+        final_rate: float | None = 0.15,
+        causal: float = 0.0625,
+        **others: Any,
+    ) -> None:
+        super().__init__(backbone, rate, final_rate=final_rate, **others)
+        if not 0 <= causal < 1:
+            raise InputError(f"objective.causal is {causal}; it must be from 0 to below 1.")
+        self.causal, self.picker = causal, replace(self.picker, longest_run=_LONGEST_RUN)
+
+    def pose(self, window: Window) -> Problem:
+        return self._mixed(window, window.random("causal", 1) < self.causal * self.training)
+
+    def posers(self) -> list[tuple[float, Poser]]:
+        kinds = [(1 - self.causal, self._all_masked), (self.causal, self._all_causal)]
+        return [(share, pose) for share, pose in kinds if share]
+
+    def _all_masked(self, window: Window) -> Problem:
+        return self._mixed(window, torch.zeros(window.batch, 1, dtype=torch.bool))
+
+    def _all_causal(self, window: Window) -> Problem:
+        return self._mixed(window, torch.ones(window.batch, 1, dtype=torch.bool))
+
+    def _mixed(self, window: Window, is_causal: Tensor) -> Problem:
+        masked = self.picker(window) & ~is_causal
+        tokens, stays = self._corrupted(window, masked)
+        ranks = torch.arange(window.length) * is_causal
+        given: dict[str, Any] = {"tokens": tokens, "ranks": ranks, "revealed": stays & masked}
+        return make_problem(window, masked | is_causal, "previous", **given)
+
+    def hide(self, window: Window, hidden: Tensor) -> Problem:
+        tokens = window.tokens.masked_fill(hidden, self.tokenizer.specials.mask)
+        return make_problem(window, hidden, "previous", tokens=tokens)
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return False

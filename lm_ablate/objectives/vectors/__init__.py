@@ -1,0 +1,1 @@
+"""Objectives that learn one vector for each token."""

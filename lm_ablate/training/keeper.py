@@ -1,0 +1,154 @@
+"""Everything that happens between two optimizer steps."""
+
+import logging
+import time
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+
+from lm_ablate.objectives.base import Objective
+from lm_ablate.objectives.learner import Learner
+from lm_ablate.training.checkpoints import latest_checkpoint, save_checkpoint
+from lm_ablate.training.journal import Journal, JournalLogger
+from lm_ablate.training.schedule import Runner, Schedule
+from lm_ablate.training.stopping import StopRequest
+
+_GPU_STEPS_BETWEEN_POLLS = 10  # Ranks agree through the device, which stalls its queue.
+log = logging.getLogger(__name__)
+
+
+def evenly_spaced(steps: int, count: int) -> set[int]:
+    """Up to `count` step numbers that end with the last."""
+    return {-(-steps * point // count) for point in range(1, count + 1)}
+
+
+class Keeper(Callback):
+    def __init__(
+        self, module: Learner, schedule: Schedule, runner: Runner, request: StopRequest
+    ) -> None:
+        self.module, self.schedule, self.runner, self.request = module, schedule, runner, request
+        self.journal = Journal(
+            runner.folder,
+            schedule.steps,
+            schedule.tokens_per_step,
+            schedule.tag_prefix,
+            writes=runner.rank == 0,
+        )
+        self.stop_signal = 0
+        self.pruned = False
+        self._validation_steps = evenly_spaced(schedule.steps, schedule.validations)
+        self._point_steps = evenly_spaced(schedule.steps, schedule.points) | self._validation_steps
+        self._stored: dict[str, Any] = {}  # What can be restored only once the trainer runs.
+        if state := latest_checkpoint(runner.folder):
+            module.load_state_dict(state["weights"])
+            module.on_load_checkpoint(state)
+            self.journal.restore(state["journal"])
+            self._stored = {key: state.get(key) for key in ("optimizer", "schedulers", "callbacks")}
+            log.info("Resuming at step %d of %d.", module.steps_done, schedule.steps)
+        self._step = module.steps_done
+        self._saved_at = time.monotonic()
+        self._own_loggers = schedule.loggers(self._step) if runner.rank == 0 else []
+        # Only an objective can hold the user's code. Every rank must have a logger, or none.
+        self.loggers = [JournalLogger(self.journal), *self._own_loggers] * isinstance(
+            module, Objective
+        )
+        module.is_journalled = True
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self.journal.open(self._step)
+        for logger in self._own_loggers:
+            logger.log_hyperparams(dict(self.schedule.settings))
+        if stored := self._stored.get("callbacks"):
+            for callback in self.schedule.callbacks:
+                callback.on_load_checkpoint(trainer, pl_module, stored)
+                if own := stored["callbacks"].get(callback.state_key):
+                    callback.load_state_dict(own)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.request.listen()  # Lightning's SIGTERM handler can hang ranks, and exits with 0.
+        if stored := self._stored:
+            trainer.optimizers[0].load_state_dict(stored["optimizer"])
+            for each, state in zip(
+                trainer.lr_scheduler_configs, stored["schedulers"] or (), strict=False
+            ):
+                each.scheduler.load_state_dict(state)
+        self._stored = {}
+        self.journal.start(self._step)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.module.steps_done == self._step:
+            return  # Still accumulating.
+        step = self._step = self.module.steps_done
+        self.journal.add(step, self.module.last_step)
+        if step in self._point_steps:
+            self._record(trainer, step)
+        if step in self.schedule.milestones and self.runner.rank == 0:
+            self.schedule.milestones[step]()
+
+        if step == self.schedule.steps:
+            if self.runner.keep_optimizer:
+                self._save(trainer)
+        elif step in self._validation_steps and self._is_hopeless():
+            self.pruned = trainer.should_stop = True
+        elif not self.runner.gpu or step % _GPU_STEPS_BETWEEN_POLLS == 0:
+            self._save_or_stop_if_asked(trainer)
+
+    def _record(self, trainer: Trainer, step: int) -> None:
+        validation = self._validate() if step in self._validation_steps else {}
+        tokens = self.module.tokens_read * self.runner.ranks
+        scalars = self.journal.record(step, self.module.last_rate, validation, tokens)
+        for logger in self._own_loggers:  # Lightning counts from 0.
+            logger.log_metrics(scalars | {"tokens": step * self.schedule.tokens_per_step}, step - 1)
+        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in scalars.items()})
+        for callback in self.schedule.callbacks if validation else ():
+            callback.on_validation_end(trainer, self.module)
+
+    def _validate(self) -> dict[str, float]:
+        assert self.schedule.validate is not None
+        self.module.eval()
+        value = self.schedule.validate()
+        self.module.train()
+        return value
+
+    def _is_hopeless(self) -> bool:
+        if not self.schedule.prune_against:
+            return False
+        from lm_ablate.training.pruning import should_prune
+
+        # Every rank holds the same reduced losses, so they decide alike.
+        curve = [point["validation"] for point in self.journal.curve if "validation" in point]
+        return should_prune(curve, self.schedule.prune_against, self.schedule.validations)
+
+    def _save_or_stop_if_asked(self, trainer: Trainer) -> None:
+        is_due = time.monotonic() - self._saved_at >= 60 * self.runner.checkpoint_minutes
+        wishes = [int(is_due), self.request.signal_number]
+        if self.runner.ranks > 1:
+            shared = torch.tensor(wishes, device=self.module.device)
+            wishes = trainer.strategy.reduce(shared, reduce_op="max").tolist()
+        if any(wishes):
+            self._save(trainer)
+        if wishes[1]:
+            self.stop_signal, trainer.should_stop = wishes[1], True
+
+    def _save(self, trainer: Trainer) -> None:
+        self.journal.require_finite(self._step)
+        state: dict[str, Any] = {
+            "weights": self.module.state_dict(),
+            "optimizer": trainer.optimizers[0].state_dict(),
+            "journal": self.journal.state(),
+            "schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+        }
+        if callbacks := self.schedule.callbacks:  # In the shape that their hooks expect.
+            own = {callback.state_key: callback.state_dict() for callback in callbacks}
+            state["callbacks"] = {"state_dict": self.module.state_dict(), "callbacks": own}
+            for callback in callbacks:
+                callback.on_save_checkpoint(trainer, self.module, state["callbacks"])
+        self.module.on_save_checkpoint(state)  # Gathers from all ranks.
+        if self.runner.rank == 0:
+            self.journal.flush()
+            try:
+                save_checkpoint(self.runner.folder, self._step, state)
+            except (OSError, RuntimeError) as error:  # torch wraps a failed write.
+                log.warning("No checkpoint at step %d; the last one stands: %s", self._step, error)
+        self._saved_at = time.monotonic()

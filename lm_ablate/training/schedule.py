@@ -1,0 +1,52 @@
+"""What a run is to do, and where."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback
+from lightning.pytorch.loggers import Logger
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Where and how a run executes. All ranks are started by the launcher, never by Lightning."""
+
+    folder: Path
+    gpu: bool = False
+    devices: int = 1  # On each node.
+    nodes: int = 1
+    rank: int = 0
+    precision: str = "fp32"
+    checkpoint_minutes: float = 10
+    keep_optimizer: bool = False
+    kernels: str = "auto"
+    recompute: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.nodes
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", self.rank % self.devices) if self.gpu else torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    accumulation: int = 1
+    tokens_per_step: int = 1  # TensorBoard's axis.
+    tag_prefix: str = ""
+    points: int = 100  # On the training curve.
+    # Called on every rank. Its "validation" is better when lower, and the rest is for the log.
+    validate: Callable[[], dict[str, float]] | None = None
+    validations: int = 0
+    prune_against: Sequence[Sequence[float]] = ()  # Validation curves of completed trials.
+    milestones: Mapping[int, Callable[[], None]] = field(default_factory=dict)  # Run on rank 0.
+    callbacks: Sequence[Callback] = ()  # The user's.
+    # Given the step that the run starts from, the user's loggers. They are told the `settings`.
+    loggers: Callable[[int], list[Logger]] = lambda _: []
+    settings: Mapping[str, Any] = field(default_factory=dict)

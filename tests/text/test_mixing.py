@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from lm_ablate import InputError
+from lm_ablate.text.lanes import Lanes
+from lm_ablate.text.layout import Layout
+from lm_ablate.text.mixing import MixedStream
+from lm_ablate.text.store import build_store
+from tests.support import make_documents
+
+SOURCES = [make_documents(count, 4, seed) for seed, count in enumerate((300, 40, 100))]
+
+
+@pytest.fixture(scope="module")
+def split(tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    return build_store(SOURCES[0], tokenizer, folder, others=SOURCES[1:]).split("train")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_audit_counts_what_the_lanes_read_and_the_shares_follow_the_weights(split, seed):
+    rng = np.random.default_rng(seed)
+    weights = [*rng.dirichlet([2, 2, 2]) * [1, 1, seed > 0]]
+    layout = Layout(16, overlap=seed % 2 == 0, direction=["forward", "both", "backward"][seed % 3])
+    lanes = Lanes(split, layout, 4, seed, weights)
+    steps, counted = int(lanes.steps_per_pass * rng.uniform(0.5, 2.5)), np.zeros(3, int)
+    for step in range(steps):
+        stream, positions = lanes._locate(step, range(4))
+        documents = stream.documents(positions[:, : layout.stride])
+        counted += np.bincount(split.store.sources[documents].ravel(), minlength=3)
+    assert [tokens for tokens, _ in lanes.by_source(steps)] == counted.tolist()
+    assert counted / counted.sum() == pytest.approx(np.divide(weights, sum(weights)), abs=0.02)
+    assert seed or not counted[2]
+
+
+def test_a_source_is_read_whole_before_any_of_it_is_read_again(split):
+    passes = [MixedStream(split, [0.3, 0.6, 0.1], 4, split.size // 4, 0, n) for n in range(3)]
+    stored = np.concatenate(
+        [np.arange(s.size) + s._shifts[s._slot(np.arange(s.size))] for s in passes]
+    )
+    times = np.bincount(stored, minlength=len(split.store.tokens))
+    owners = np.repeat(np.arange(len(split.store.sources)), np.diff(split.store.offsets))
+    assert not times[~np.isin(owners, split.documents)].any()
+    for source in range(3):
+        own = times[np.isin(owners, split.documents) & (split.store.sources[owners] == source)]
+        assert np.ptp(np.percentile(own, [2, 98])) <= 1  # A few fall between the lanes' slices.
+
+
+def test_weights_change_neither_the_tokens_nor_the_held_out_text(split, tokenizer, tmp_path):
+    plain = build_store([each for source in SOURCES for each in source], tokenizer, tmp_path)
+    assert np.array_equal(plain.tokens, split.store.tokens)
+    assert np.array_equal(plain.split("test").documents, split.store.split("test").documents)
+
+
+def test_a_source_too_small_for_a_batch_is_refused(split):
+    with pytest.raises(InputError, match="source 2 has"):
+        Lanes(split, Layout(128), 16, weights=[1, 1, 1])

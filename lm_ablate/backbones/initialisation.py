@@ -3,7 +3,8 @@
 From BERT's initialisation, a small vanilla Transformer stays at the unigram loss for millions of
 tokens under masked and permutation LM, which would pass for a large gain from Transformer-XL.
 Under `small`, the heads of both backbones start out looking at the same neighbours: 1 back,
-1 ahead, 2 back, 2 ahead and so on. All weights remain free to learn.
+1 ahead, 2 back, 2 ahead and so on. All weights remain free to learn. `copying` is `small` with some
+heads that match content instead.
 """
 
 import math
@@ -17,7 +18,8 @@ from lm_ablate.errors import InputError
 
 INITS = ("small", "paper", "copying")
 PAPER_STD = 0.02
-_MATCHING_GAIN = 1.0
+_MATCHING_GAIN = 1.5
+_TABLE_GAIN = 4.0
 _PEAK_SCORE = 8.0  # Of a head's own neighbour, which then gets about half of its attention.
 
 
@@ -57,6 +59,15 @@ def start_local_vanilla(backbone: Any) -> None:
         layer.value.weight[:, :reserved] = 0
     if backbone.init == "copying":
         _start_matching(backbone, reserved)
+        _enlarge_tables(backbone, reserved)
+
+
+def _enlarge_tables(backbone: Any, reserved: int) -> None:
+    """At a high rate, tokens soon drown the positions, and a run stays at the unigram loss."""
+    tables = (backbone.embedding, backbone.position_embedding, backbone.segment_embedding)
+    for weights in [*(table.weight for table in tables if table), backbone.query_vector]:
+        weights *= _TABLE_GAIN
+        weights[..., :reserved] *= _TABLE_GAIN
 
 
 def _start_absolute(backbone: Any) -> int:

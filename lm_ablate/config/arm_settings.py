@@ -19,7 +19,15 @@ from lm_ablate.config.written.interpolation import (
     keys_named,
     resolved_alone,
 )
-from lm_ablate.config.written.layers import COMMAND_LINE, Given, Layer, folded, is_path_key, merged
+from lm_ablate.config.written.layers import (
+    COMMAND_LINE,
+    Given,
+    Layer,
+    folded,
+    is_path_key,
+    merged,
+    under_optimizer,
+)
 from lm_ablate.errors import InputError, noted_in, suggestion
 from lm_ablate.evals.kinds import KINDS
 from lm_ablate.evals.options import Recipe
@@ -69,6 +77,7 @@ class Resolver:
     def _resolve(self, name: str, written: Layer) -> Resolved:
         written, is_whole = self._with_known_choices(written)
         choices, preset, classes = self._choose(written)
+        preset, written = under_optimizer(preset, written)
         schemas = SECTIONS | {role: schema_of(role, choice) for role, choice in classes.items()}
         settings: dict[str, Any] = dict(choices)
         for owner, schema in schemas.items():

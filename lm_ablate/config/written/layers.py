@@ -45,6 +45,18 @@ def merged(lower: Layer, upper: Layer) -> Layer:
     return kept | above
 
 
+def under_optimizer(preset: Layer, written: Layer) -> tuple[Layer, Layer]:
+    """Of folded layers. A preset's arguments are for its own optimiser, and yield one by one."""
+    preset, key = dict(preset), f"{_OPTIMIZER}_arguments"
+    below, chosen = preset.pop(key, None), written.get(_OPTIMIZER, preset.get(_OPTIMIZER))
+    if below is None or (chosen and chosen.value != preset.get(_OPTIMIZER, chosen).value):
+        return preset, written
+    if key not in written or written[key].unsets:
+        return preset | {key: below}, written
+    lines = {line.partition("=")[0]: line for line in [*below.value, *written[key].value]}
+    return preset, written | {key: written[key]._replace(value=sorted(lines.values()))}
+
+
 def is_path_key(key: str) -> bool:
     return key in ("out", "pretrained", "targets.phrases") or key.endswith(".path")
 

@@ -13,8 +13,9 @@ evals: [wordsim, cloze, sst2]
 
 arms:
   no pre-training: {objective: none, backbone: vanilla}
-  skip-gram: {objective: skipgram, vs: no pre-training}
-  GloVe: {objective: glove, vs: skip-gram}
+  # Muon, which `laptop` has, is for hidden matrices, and word vectors have none.
+  skip-gram: {objective: skipgram, train.optimizer: adamw, vs: no pre-training}
+  GloVe: {objective: glove, train.optimizer: adamw, vs: skip-gram}
   RNN: {objective: ar, backbone: rnn, vs: skip-gram}
   LSTM: {from: RNN, backbone: lstm}
   ELMo: {from: LSTM, objective: elmo}

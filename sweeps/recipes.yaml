@@ -18,4 +18,4 @@ tune:
   sampler: grid
   prune: false
   space:
-    train.rate: [1.25e-3, 2.5e-3, 5e-3, 1e-2]
+    train.rate: [1.25e-3, 2.5e-3, 5e-3, 1e-2, 2e-2]

@@ -65,6 +65,20 @@ def scalars(run, tag):
     ]
 
 
+@pytest.mark.parametrize(
+    ("words", "arguments"),
+    [
+        ([], ["momentum=0.9", "rate_factor=0.4"]),
+        (["train.optimizer=muon"], ["momentum=0.9", "rate_factor=0.4"]),
+        (["train.optimizer.momentum=0.5"], ["momentum=0.5", "rate_factor=0.4"]),
+        (["train.optimizer=adamw", "train.schedule=linear"], []),
+    ],
+)
+def test_a_scales_optimiser_arguments_are_for_its_own_optimiser(here, words, arguments):
+    (arm,) = resolve_study(None, ["scale=laptop", "corpus.path=text.jsonl", *words]).arms
+    assert arm.settings["train.optimizer_arguments"] == arguments
+
+
 def test_the_new_switches_resume_exactly_and_agree_on_any_number_of_devices(here, monkeypatch):
     study = here.study(f"""
         evals: [cloze]

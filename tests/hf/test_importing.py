@@ -146,7 +146,7 @@ def test_pre_training_can_go_on_under_any_objective(name, kind, tmp_path):
     ("name", "key", "value"),
     [
         ("BertModel", "layer_norm_eps", 1e-5),
-        ("BertModel", "hidden_act", "silu"),
+        ("BertModel", "hidden_act", "mish"),
         ("BertModel", "position_embedding_type", "relative_key"),
         ("BertLMHeadModel", "is_decoder", True),
         ("BertForMaskedLM", "tie_word_embeddings", False),

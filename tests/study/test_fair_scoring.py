@@ -150,6 +150,7 @@ def test_only_an_arm_that_reaches_a_planted_lag_beats_chance(here):
     here.run("run", "study.yaml")
     found = {(k[0], k[3]): float(value) for k, value in here.scores().items() if k[2] == "context"}
     assert found["long", "loss_at_12"] < 0.2 * math.log(4) < found["long", "loss_at_8"]
-    assert found["short", "loss"] == pytest.approx(math.log(4), abs=0.1)
+    # A word's role and a document's end come on top of its value.
+    assert -0.05 < found["short", "loss"] - math.log(4) < 0.2
     assert found["long", "loss_at_4"] > 0.9 * math.log(4)
     assert found["short", "loss_at_8"] == pytest.approx(found["short", "loss"])

@@ -49,6 +49,7 @@ class Provenance:
     commit: str  # Ends in `+changes` if the tree was not clean; empty outside a checkout.
     seconds: float
     cpu_seconds: float = 0.0  # Of its last try.
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from lm_ablate.cli.arguments import parse_arguments
 from lm_ablate.errors import InputError
-from lm_ablate.training.stopping import Stopped
+from lm_ablate.stopping import Stopped
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -18,6 +18,7 @@ from lm_ablate.bench.vectors import bench_vectors
 from lm_ablate.errors import InputError
 from lm_ablate.kernels.native import library
 from lm_ablate.stages.provenance import code_version
+from lm_ablate.training.machine import count_gpus
 
 _COLUMNS = {
     "shape": ("shape", "{}"),
@@ -45,7 +46,7 @@ def run_benchmark(options: argparse.Namespace) -> None:
         raise InputError("`bench vectors`, and no other, needs --pairs FILE.")
     if bool(paths) != (what in ("corpus", "finetune", "vectors")):
         raise InputError(f"`bench {what}` takes {'no' if paths else 'a'} path.")
-    has_gpu = torch.cuda.device_count() > 0  # Unlike `is_available`, this leaves forking possible.
+    has_gpu = count_gpus() > 0
     if options.device == "gpu" and not has_gpu:
         raise InputError("--device gpu: this machine has none.")
     gpu = what == "steps" and has_gpu and options.device != "cpu"

@@ -57,7 +57,7 @@ class Monitor:
         if stage.kind != "check":
             took = duration(seconds) + _speed(self._runs / stage.path)
             self.say(f"[{self._ended}/{self._total}] done: {stage.label} ({took})")
-        for warning in (StageFolder(self._runs, stage.path).read("done") or {}).get("warnings", ()):
+        for warning in StageFolder(self._runs, stage.path).warnings:
             self.say(f"warning: {stage.label}: {warning}")
 
     def failed(self, stage: Stage, failure: dict[str, Any]) -> None:

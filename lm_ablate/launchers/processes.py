@@ -15,8 +15,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lm_ablate.kernels.native import library
 from lm_ablate.launchers.monitor import Monitor
 from lm_ablate.launchers.slots import Claim, Slots
@@ -25,7 +23,8 @@ from lm_ablate.stages.exits import Exit
 from lm_ablate.stages.locks import is_locked
 from lm_ablate.stages.provenance import code_version, library_versions
 from lm_ablate.stages.worker import Place, run_stage
-from lm_ablate.training.stopping import STOP_SIGNALS, Stopped, deferred_stop
+from lm_ablate.stopping import STOP_SIGNALS, Stopped, deferred_stop, signals_held_back
+from lm_ablate.training.machine import count_gpus
 
 _POLL_SECONDS = 0.5
 _TRAINING_PHASE = max(PHASES.values())
@@ -47,7 +46,7 @@ def run_locally(
     before training begins. A signal is passed on, and raises `Stopped` once all have saved.
     """
     left = [stage for stage in stages if not StageFolder(runs, stage.path).is_done]
-    return _Pool(left, runs, Slots(left, torch.cuda.device_count(), jobs, jobs_per_gpu)).run()
+    return _Pool(left, runs, Slots(left, count_gpus(), jobs, jobs_per_gpu)).run()
 
 
 class _Pool:
@@ -118,11 +117,9 @@ class _Pool:
             )
             for rank in range(stage.devices)
         ]
-        # Held back until the child has handlers of its own.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        for process in processes:
-            process.start()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        with signals_held_back():
+            for process in processes:
+                process.start()
         self.running[stage.path] = _Running(stage, claim, processes)
         self.monitor.started(stage)
 

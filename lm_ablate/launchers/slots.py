@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lm_ablate.errors import InputError
 from lm_ablate.plan.stage import COMPUTE, Stage
+from lm_ablate.training.machine import usable_cores
 
 
 @dataclass(frozen=True)
@@ -13,10 +14,6 @@ class Claim:
     cores: int
     gpus: tuple[int, ...]
     visible: str  # For CUDA_VISIBLE_DEVICES.
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Slots:

@@ -1,18 +1,17 @@
 """Submitting stages to Slurm as a chain of job arrays.
 
-Each array starts when the one before it has ended in any way, so `launcher.max_jobs` caps the
-whole submission. A job whose parent stage failed ends at once, and the last job always runs.
+Each array starts when those before it have ended in any way, so `launcher.max_jobs` caps the
+whole submission. Slurm cannot make one task depend on one parent, so a short job without a GPU
+stands before the arrays as a gate, and cancels the tasks whose parents failed. What does not fit
+under the cluster's limit is held back, and the last job submits it as the next wave.
 """
 
-import io
 import os
 import shlex
-import shutil
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -20,80 +19,98 @@ from typing import Any
 
 import submitit
 
-from lm_ablate.errors import InputError
 from lm_ablate.launchers.base import Work
-from lm_ablate.launchers.slurm_jobs import run_last, run_preparation, run_task
-from lm_ablate.launchers.slurm_queue import active_jobs, array_size_limit, slurm
+from lm_ablate.launchers.sbatch import QueueFull, Sender, Shape, dependency
+from lm_ablate.launchers.slurm_jobs import own_job, run_last, run_preparation, run_task
+from lm_ablate.launchers.slurm_queue import active_jobs, array_size_limit, cancel_jobs, slurm
 from lm_ablate.plan.stage import COMPUTE, NEEDS_NETWORK, Stage, StageFolder, last_job_folder
 from lm_ablate.stages.locks import Lock
-from lm_ablate.stages.provenance import PACKAGE, SNAPSHOT_STAMP, code_version
-from lm_ablate.storage import digest, file_digest, folder_name
 
-_LAST_JOB_MINUTES = 30
-
-
-@dataclass(frozen=True)
-class _Shape:
-    """What the jobs of one array have in common."""
-
-    resources: str  # prepare, pretrain or finetune
-    devices: int = 1
-    nodes: int = 1
-    gpu: bool = False
-    threads: int = 1
+# SentencePiece's unigram trainer takes about 30, and the job's own processes come on top.
+_BYTES_PER_SAMPLED_CHARACTER = 40
+_MOST_COMPRESSION = 10
 
 
 def submit(launcher: Any, work: Work) -> str:
     """Queue the stages that are neither done nor queued, and `work.then` after them."""
-    stages, runs = work.stages, work.runs
+    runs = work.runs
     slurm("sbatch", "--version")
     last = last_job_folder(runs, work.study, work.command)
     with _one_submission_at_a_time(runs):
-        # A tuning's last job submits too, and must not count itself.
+        # A last job submits too, and must not count itself.
         active = active_jobs() - {os.environ.get("SLURM_JOB_ID")}
-        queued = {s.path: _active_job(StageFolder(runs, s.path), active) for s in stages}
-        # Only now, for a job may have finished its stage since the study was planned.
-        new = [s for s in stages if not queued[s.path] and not StageFolder(runs, s.path).is_done]
+        queued = {s.path: _own_job(StageFolder(runs, s.path), active) for s in work.stages}
+        new = _still_to_run(work, {path for path, job in queued.items() if job})
         assert not any(stage.kind in NEEDS_NETWORK for stage in new)
         waiting = {job for job in queued.values() if job}
-        if not new and (job := _active_job(last, active)):
-            return f"Nothing to submit: {len(waiting)} job(s) are queued, and job {job} after them."
-        submitter = _Submitter(launcher, work, {job.partition("_")[0] for job in waiting})
-        submitter.prepare([stage for stage in new if stage.kind not in COMPUTE])
-        computing = sorted((stage for stage in new if stage.kind in COMPUTE), key=_position)
-        for shape, group in groupby(computing, _shape):
-            submitter.array(shape, list(group))
-        # An earlier last job would report an earlier plan, or race this one.
-        if stale := _active_job(last, active):
-            slurm("scancel", stale)
-        job = submitter.last(last, work.then)
+        if (earlier := last.read("job")) and earlier["id"] in active:
+            job = earlier["id"]
+            if not earlier.get("on_hold") and new == _held_back_for(job, new, runs):
+                count = len(waiting)
+                return f"Nothing to submit: {count} job(s) are queued, and job {job} after them."
+            cancel_jobs([job])  # It would report an earlier plan, or race this one.
+        wave = _Wave(launcher, work, {job.partition("_")[0] for job in waiting})
+        job, held = wave.submit(new, last)
     name = shlex.quote(work.study)
+    later = f" The cluster's limit leaves {held} more for it to submit." * bool(held)
     return (
-        f"Submitted {len(new)} stage(s); job {job} runs after them. Follow them with "
+        f"Submitted {len(new) - held} stage(s); job {job} runs after them.{later} Follow them with "
         f"`lm-ablate status {name}`, and stop them with `lm-ablate cancel {name}`."
     )
 
 
-def _active_job(folder: StageFolder, active: set[str]) -> str | None:
+def _own_job(folder: StageFolder, active: set[str]) -> str | None:
     job = folder.read("job")
-    return job["id"] if job and job["id"] in active else None
+    return job["id"] if job and job["id"] in active and not job.get("held_back") else None
 
 
-def _shape(stage: Stage) -> _Shape:
+def _held_back_for(job: str, stages: Sequence[Stage], runs: Path) -> list[Stage]:
+    records = ((stage, StageFolder(runs, stage.path).read("job") or {}) for stage in stages)
+    return [stage for stage, record in records if job in record.get("held_back", ())]
+
+
+def _still_to_run(work: Work, queued: set[str]) -> list[Stage]:
+    """Since the study was planned, a job may have finished its stage, or failed another's need."""
+    new, coming = [], set(queued)
+    for stage in work.stages:
+        is_possible = all(n in coming or StageFolder(work.runs, n).is_done for n in stage.needs)
+        is_open = stage.path not in queued and not StageFolder(work.runs, stage.path).is_done
+        if is_possible and is_open:
+            new.append(stage)
+            coming.add(stage.path)
+    return new
+
+
+def _next_wave_or_end(launcher: Any, work: Work) -> str:
+    if held := _held_back_for(own_job(), work.stages, work.runs):
+        return submit(launcher, replace(work, stages=held))
+    return work.then()
+
+
+def _cancel_blocked(needs: dict[str, list[str]], runs: Path) -> None:
+    with _one_submission_at_a_time(runs):
+        active = active_jobs()
+
+        def is_lost(path: str) -> bool:
+            return not _own_job(folder := StageFolder(runs, path), active) and not folder.is_done
+
+        blocked = [StageFolder(runs, path) for path, own in needs.items() if any(map(is_lost, own))]
+        cancel_jobs(filter(None, (_own_job(folder, active) for folder in blocked)))
+        for folder in blocked:
+            folder.forget("job")
+
+
+def _shape(stage: Stage) -> Shape:
     resources = "pretrain" if stage.runtime.get("distributed") else "finetune"
     computes = stage.kind == "eval" or resources == "pretrain"
     gpu = computes and stage.runtime["trainer.accelerator"] != "cpu"
-    return _Shape(
+    return Shape(
         resources if computes else "prepare",
         stage.devices,
         stage.nodes,
         gpu,
         stage.runtime["trainer.threads"],
     )
-
-
-def _position(stage: Stage) -> tuple[bool, str]:
-    return stage.kind == "eval", repr(_shape(stage))
 
 
 @contextmanager
@@ -107,112 +124,95 @@ def _one_submission_at_a_time(runs: Path) -> Iterator[None]:
         lock.release()
 
 
-@contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """Hide the variables of the job that we may be in, but not where Slurm's settings are."""
-    needed = {name: value for name, value in os.environ.items() if name.startswith("SLURM_CONF")}
-    # submitit would print sbatch's complaint as well as raise it.
-    with submitit.helpers.clean_env(), redirect_stderr(io.StringIO()):
-        os.environ.update(needed)
-        yield
+def _tokenizers_memory_gb(stages: list[Stage], at_once: int) -> float:
+    samples = []
+    for stage in (stage for stage in stages if "training" in stage.settings):
+        characters = stage.settings["training"]["sample_chars"]
+        size = sum(Path(file).stat().st_size for file, _ in stage.inputs)
+        samples.append(min(characters, _MOST_COMPRESSION * size or characters))
+    return sum(sorted(samples)[-at_once:]) * _BYTES_PER_SAMPLED_CHARACTER / 1e9
 
 
-class _Submitter:
+class _Wave:
     def __init__(self, launcher: Any, work: Work, earlier: set[str]) -> None:
-        self._launcher, self._study, self._runs = launcher, work.study, work.runs
-        self._code = snapshot_code(work.runs)
+        self._launcher, self._work, self._runs = launcher, work, work.runs
+        self._sender = Sender(launcher, work.study, work.runs)
         self._after = earlier
+        self._sent: set[str] = set()
+        self._gates: list[str] = []
 
-    def prepare(self, stages: list[Stage]) -> None:
-        if stages:
-            work = partial(run_preparation, stages, self._runs, self._launcher.max_restarts)
-            (job,) = self._send(_Shape("prepare"), "prepare", [work])
-            for stage in stages:
-                self._note(StageFolder(self._runs, stage.path), job)
+    def submit(self, stages: list[Stage], folder: StageFolder) -> tuple[str, int]:
+        """The last job, and how many stages are left to it. It goes first, to get a place."""
+        then = partial(run_last, partial(_next_wave_or_end, self._launcher, self._work), folder)
+        (last,) = self._sender.send(Shape(), "last", [then], ())
+        self._note(folder, last, on_hold=True)
+        is_alone = not self._after
+        try:
+            self._send_all(stages)
+        except BaseException as error:
+            if not isinstance(error, QueueFull) or (is_alone and not self._sent):
+                cancel_jobs([last.job_id])
+                folder.forget("job")
+                raise
+        held = [StageFolder(self._runs, s.path) for s in stages if s.path not in self._sent]
+        active = active_jobs() if held else set()
+        for each in held:  # Another study may be holding it back too.
+            others = active.intersection((each.read("job") or {}).get("held_back", ()))
+            self._note(each, last, held_back=[*others, last.job_id])
+        if after := dependency(self._after):
+            slurm("scontrol", "update", f"JobId={last.job_id}", f"Dependency={after}")
+        slurm("scontrol", "release", last.job_id)
+        self._note(folder, last, gates=self._gates)
+        return last.job_id, len(held)
 
-    def array(self, shape: _Shape, stages: list[Stage]) -> None:
-        limit, restarts = array_size_limit(), self._launcher.max_restarts
-        for first in range(0, len(stages), limit):
-            chunk = stages[first : first + limit]
+    def _send_all(self, stages: list[Stage]) -> None:
+        if early := [stage for stage in stages if stage.kind not in COMPUTE]:
+            memory = _tokenizers_memory_gb(early, self._launcher.prepare.cpus)
+            work = partial(run_preparation, early, self._runs, self._launcher.max_restarts)
+            jobs = self._send(Shape(least_memory_gb=memory), "prepare", [work])
+            self._note_stages(early, jobs * len(early))
+        for kind in COMPUTE:
+            some = sorted(
+                (stage for stage in stages if stage.kind == kind), key=lambda s: repr(_shape(s))
+            )
+            needs = {stage.path: stage.needs for stage in some}
+            parents = {need for own in needs.values() for need in own}
+            if not all(StageFolder(self._runs, need).is_done for need in parents):
+                (gate,) = self._send(Shape(), "gate", [partial(_cancel_blocked, needs, self._runs)])
+                self._gates.append(gate.job_id)
+            for shape, group in groupby(some, _shape):
+                self._send_arrays(shape, list(group))
+
+    def _send_arrays(self, shape: Shape, stages: list[Stage]) -> None:
+        """Limits stand on users, accounts and qualities of service, so only trying tells them."""
+        size, full = array_size_limit(), None
+        while stages:
+            chunk, restarts = stages[:size], self._launcher.max_restarts
             works = [partial(run_task, stage, self._runs, shape.gpu, restarts) for stage in chunk]
-            for stage, job in zip(chunk, self._send(shape, chunk[0].kind, works), strict=True):
-                self._note(StageFolder(self._runs, stage.path), job)
-
-    def last(self, folder: StageFolder, then: Callable[[], Any]) -> str:
-        (job,) = self._send(_Shape("prepare"), "last", [partial(run_last, then, folder)])
-        self._note(folder, job)
-        return job.job_id
-
-    def _note(self, folder: StageFolder, job: submitit.Job[Any]) -> None:
-        folder.forget("failed")
-        log = job.paths.folder.name, job.paths.stdout.name
-        folder.write("job", {"id": job.job_id, "log": "/".join(["runs", "slurm", *log])})
+            try:
+                self._note_stages(chunk, self._send(shape, chunk[0].kind, works))
+            except QueueFull as error:
+                size, full = len(chunk) * 3 // 4, error
+                if size:
+                    continue
+            if full:  # Smaller arrays would fit, but each would wait for the one before.
+                raise full
+            stages = stages[size:]
 
     def _send(
-        self, shape: _Shape, role: str, works: Sequence[Callable[[], Any]]
+        self, shape: Shape, role: str, works: Sequence[Callable[[], Any]]
     ) -> list[submitit.Job[Any]]:
-        # -P: a checkout in the working folder must not shadow the snapshot.
-        executor = submitit.SlurmExecutor(
-            self._runs / "slurm" / "logs", python=f"{shlex.quote(sys.executable)} -P"
-        )
-        executor.update_parameters(**self._parameters(shape, role))
-        try:
-            with _outside_any_job(), executor.batch():
-                jobs = [executor.submit(work) for work in works]
-        except submitit.core.utils.FailedJobError as error:
-            raise InputError(
-                f"Slurm refused the {role} job. Check launcher.{shape.resources}.*; a cluster "
-                f"without GPUs needs trainer.accelerator=cpu. It said: {str(error).strip()}"
-            ) from error
-        self._after = {jobs[0].job_id.partition("_")[0]}
+        jobs = self._sender.send(shape, role, works, self._after)
+        # All of them, since one that is cancelled ends before those that it waited for.
+        self._after.add(jobs[0].job_id.partition("_")[0])
         return jobs
 
-    def _parameters(self, shape: _Shape, role: str) -> dict[str, Any]:
-        launcher, resources = self._launcher, getattr(self._launcher, shape.resources)
-        minutes = min(resources.minutes, _LAST_JOB_MINUTES) if role == "last" else resources.minutes
-        gpus = ":".join(filter(None, ["gpu", resources.gpu_type, str(shape.devices)]))
-        cpus = max(resources.cpus, shape.threads)
-        return {
-            "job_name": f"{folder_name(self._study)}-{role}",
-            "account": launcher.account,
-            "qos": launcher.qos,
-            "partition": resources.partition or launcher.partition,
-            "constraint": resources.constraint,
-            "time": minutes,
-            "nodes": shape.nodes,
-            "ntasks_per_node": shape.devices,
-            "cpus_per_task": cpus,
-            "srun_args": [f"--cpus-per-task={cpus}", "--kill-on-bad-exit=1"],
-            "mem": f"{round(resources.memory_gb * shape.devices * 1024)}M",
-            "gres": gpus if shape.gpu else None,
-            "signal_delay_s": min(launcher.warning_seconds, 30 * minutes),
-            "array_parallelism": launcher.max_jobs,
-            "dependency": "afterany:" + ":".join(sorted(self._after)) if self._after else None,
-            "stderr_to_stdout": True,
-            "wckey": None,
-            "additional_parameters": {"requeue": True},
-            "setup": [
-                *launcher.setup,
-                f"export PYTHONPATH={shlex.quote(str(self._code))}${{PYTHONPATH:+:$PYTHONPATH}}",
-            ],
-        }
+    def _note_stages(self, stages: list[Stage], jobs: list[submitit.Job[Any]]) -> None:
+        for stage, job in zip(stages, jobs, strict=True):
+            self._note(StageFolder(self._runs, stage.path), job)
+            self._sent.add(stage.path)
 
-
-def snapshot_code(runs: Path) -> Path:
-    """A folder with a copy of the package, which jobs import in place of the installed one.
-
-    Users' own classes need no copy here: their source travels inside each stage.
-    """
-    files = sorted(
-        file
-        for file in PACKAGE.rglob("*")
-        if file.is_file() and "__pycache__" not in file.parts and file.name != SNAPSHOT_STAMP
-    )
-    contents = [(file.relative_to(PACKAGE).as_posix(), file_digest(file)) for file in files]
-    folder = runs / "code" / digest([contents, code_version()])
-    if not (stamp := folder / PACKAGE.name / SNAPSHOT_STAMP).exists():
-        shutil.copytree(
-            PACKAGE, stamp.parent, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
-        )
-        stamp.write_text(code_version()["commit"])
-    return folder
+    def _note(self, folder: StageFolder, job: submitit.Job[Any], **more: Any) -> None:
+        folder.forget("failed")
+        log = job.paths.folder.name, job.paths.stdout.name
+        folder.write("job", {"id": job.job_id, "log": "/".join(["runs", "slurm", *log])} | more)

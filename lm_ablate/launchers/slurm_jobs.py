@@ -4,18 +4,20 @@ submitit's own handler would requeue without saving, so each job takes over the 
 """
 
 import logging
+import math
 import os
 import signal
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import submitit
 
-from lm_ablate.launchers.slurm_queue import slurm, was_preempted
+from lm_ablate.launchers.slurm_queue import seconds_left, slurm, was_preempted
 from lm_ablate.plan.stage import Stage, StageFolder
 from lm_ablate.stages.exits import Exit
-from lm_ablate.training.stopping import TIME_LIMIT_SIGNAL, Stopped, stop_at_once_on_signals
+from lm_ablate.stopping import TIME_LIMIT_SIGNAL, Stopped, stop_at_once_on_signals
 
 
 def own_job() -> str:
@@ -29,7 +31,9 @@ def run_task(stage: Stage, runs: Path, gpu: bool, max_restarts: int) -> None:
     try:
         from lm_ablate.stages.worker import Place, run_stage
 
-        status = run_stage(stage, runs, Place(gpu, rank, f"{own_job()}-{_restarts()}", waits=True))
+        deadline = time.monotonic() + (math.inf if rank else seconds_left(own_job()))
+        attempt = f"{own_job()}-{_restarts()}"
+        status = run_stage(stage, runs, Place(gpu, rank, attempt, waits=True, deadline=deadline))
     except Stopped as stop:
         status = 128 + stop.signal_number
     if status > 128 and rank == 0:

@@ -1,10 +1,13 @@
 """Asking Slurm. `sacct`, which submitit relies on, fails on clusters without accounting."""
 
 import getpass
+import math
 import re
 import shutil
 import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
+from operator import mul
 
 from lm_ablate.errors import InputError
 
@@ -32,6 +35,15 @@ def active_jobs() -> set[str]:
 def array_size_limit() -> int:
     found = re.search(r"MaxArraySize\s*=\s*(\d+)", slurm("scontrol", "show", "config"))
     return max(int(found[1]), 1) if found else 1000
+
+
+def seconds_left(job: str) -> float:
+    """Infinite if it has no limit, or Slurm does not answer."""
+    with suppress(InputError):
+        left = slurm("squeue", "--noheader", "--jobs", job, "--format=%L")
+        if numbers := re.findall(r"\d+", left):  # [days-][hours:]minutes:seconds
+            return sum(map(mul, map(int, reversed(numbers)), (1, 60, 3600, 86_400)))
+    return math.inf
 
 
 def was_preempted(job: str) -> bool:

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from lightning import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lm_ablate.backbones.base import Backbone
 from lm_ablate.errors import InputError
+from lm_ablate.objectives.parts.rank_sums import PendingSum
 from lm_ablate.optimizers.optimization import Optimization
 
 
@@ -32,6 +34,7 @@ class Learner(LightningModule):
         self.is_journalled = False  # In a study, whose loop logs the losses and settings itself.
         self.overheard: dict[str, list[float]] | None = None  # If set, `log` writes here.
         self._micro_batches: list[dict[str, Tensor]] = []
+        self._pending_sums: PendingSum | None = None
 
     def summed_losses(self, batch: Any) -> tuple[dict[str, Tensor], Tensor]:
         """Each term of the loss as a sum, and the count that all of them are divided by."""
@@ -65,6 +68,9 @@ class Learner(LightningModule):
         self.tokens_read += self.tokens_in(batch)
         terms, count = self.summed_losses(batch)
         self._micro_batches.append({k: v.detach() for k, v in terms.items()} | {"count": count})
+        if self._trainer is not None and self.trainer.world_size > 1 and dist.is_initialized():
+            is_last = len(self._micro_batches) == self.trainer.accumulate_grad_batches
+            self._pending_sums = PendingSum(self._own_sums()) if is_last else None
         return torch.stack(list(terms.values())).sum()
 
     def configure_optimizers(self) -> Any:
@@ -94,11 +100,12 @@ class Learner(LightningModule):
         return found
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        micro_batches, self._micro_batches = self._micro_batches, []
-        names = list(micro_batches[0])
-        sums = torch.stack([sum(each[name].float() for each in micro_batches) for name in names])  # type: ignore[misc]
-        sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
-        self.last_step = dict(zip(names, sums, strict=True))
+        if self._pending_sums:  # They went out before the backward pass.
+            sums = self._pending_sums.result()
+        else:
+            sums = self.trainer.strategy.reduce(self._own_sums(), reduce_op="sum")
+        self.last_step = dict(zip(self._micro_batches[0], sums, strict=True))
+        self._micro_batches, self._pending_sums = [], None
 
         averaged_over = self.trainer.world_size * self.trainer.accumulate_grad_batches
         scale = averaged_over / self.last_step["count"].clamp(min=1e-9)
@@ -142,6 +149,10 @@ class Learner(LightningModule):
     def share_of_step(self) -> int:
         """The number of the coming micro-batch, counted over all processes."""
         return self.global_rank * self.trainer.accumulate_grad_batches + len(self._micro_batches)
+
+    def _own_sums(self) -> Tensor:
+        batches = self._micro_batches
+        return torch.stack([sum(each[name].float() for each in batches) for name in batches[0]])  # type: ignore[misc]
 
     def _seed_dropout(self) -> None:
         """Lightning stores no random state, so make dropout a function of where training is."""

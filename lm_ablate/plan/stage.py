@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lm_ablate.models.user_code import UserClass
-from lm_ablate.storage import folder_name, read_record, write_record
+from lm_ablate.storage import digest, folder_name, read_record, write_record
 
 FORMAT = 1
 # A phase starts when the one before has ended, so that bad input is found at the least cost.
@@ -84,6 +84,17 @@ class StageFolder:
 
     def forget(self, name: Literal["done", "failed", "job"]) -> None:
         (self.folder / f"{name}.json").unlink(missing_ok=True)
+
+    def add_warning(self, text: str) -> None:
+        """A file for each, since ranks on several hosts cannot append to one."""
+        write_record(self.folder / f"warning-{digest(text)}.json", {"text": text}, FORMAT)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of every rank and try, also while it runs."""
+        if done := self.read("done"):
+            return done.get("warnings", [])
+        return sorted(read_record(f, FORMAT)["text"] for f in self.folder.glob("warning-*.json"))
 
     def mark_failed(
         self, cause: str, fault: Literal["input", "diverged", "crash"] = "crash"

@@ -14,6 +14,9 @@ from lm_ablate.text.store import TokenStore, build_store
 from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, load_tokenizer
 from lm_ablate.text.tokenizers.training import train_tokenizer
 from lm_ablate.text.units import PhraseList
+from lm_ablate.training.machine import usable_cores
+
+_MOST_WORKERS = 8  # About as many as one reader keeps busy.
 
 
 def read_text(job: Job) -> None:
@@ -25,12 +28,14 @@ def read_text(job: Job) -> None:
     stores = job.stage.runtime["stores"]
     corpora = {repr(corpus := _corpus(store, job.runs)): corpus for store in stores}
     opened = [TokenStore(job.runs / store.path) for store in stores]
-    heldout_text.write_unread_text(name, list(corpora.values()), opened, job.folder)
+    heldout_text.write_unread_text(name, list(corpora.values()), opened, job.folder, _workers())
 
 
 def make_tokenizer(job: Job) -> None:
     if training := job.stage.settings.get("training"):
-        train_tokenizer(_corpus(job.stage, job.runs), **training).save(job.folder)
+        train_tokenizer(_corpus(job.stage, job.runs), **training, workers=_workers()).save(
+            job.folder
+        )
     else:
         SentencePieceTokenizer.from_file(Path(job.stage.inputs[0][0])).save(job.folder)
 
@@ -51,7 +56,20 @@ def make_store(job: Job) -> None:
         )
         for own in range(max(numbers) + 1)
     )
-    build_store(first, tokenizer, job.folder, settings["heldout"], others=others, **units)
+    build_store(
+        first,
+        tokenizer,
+        job.folder,
+        settings["heldout"],
+        others=others,
+        **units,
+        workers=_workers(),
+        resumes=True,
+    )
+
+
+def _workers() -> int:
+    return min(usable_cores(), _MOST_WORKERS)
 
 
 def _corpus(stage: Stage, runs: Path) -> Corpus:

@@ -21,6 +21,7 @@ from lm_ablate.training import progress
 from lm_ablate.training.checkpoints import discard_checkpoints
 from lm_ablate.training.fit import History, fit
 from lm_ablate.training.journal import Diverged
+from lm_ablate.training.machine import tensor_floats
 from lm_ablate.training.schedule import Schedule
 
 _TRIED_FILE = "rates.json"
@@ -35,7 +36,8 @@ def evaluate(job: Job) -> None:
     if kind.score:
         source = job.parent("task" if "task" in job.stage.parents else "store")
         model.to(job.runner().device)
-        outcome = kind.score(model, kind.options(**values), Material(source, settings["split"]))
+        with tensor_floats():
+            outcome = kind.score(model, kind.options(**values), Material(source, settings["split"]))
         _save(outcome, kind, job.folder)
         return
     options: Any = kind.options(**values | {"micro_batch": job.stage.runtime["micro_batch"]})

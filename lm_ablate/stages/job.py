@@ -1,5 +1,6 @@
 """A stage as its code sees it: folders to read and write, and a place to run."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Job:
     runs: Path
     gpu: bool
     rank: int
+    deadline: float = math.inf
 
     @property
     def folder(self) -> Path:
@@ -58,4 +60,5 @@ class Job:
             runtime["trainer.keep_optimizer"],
             runtime["trainer.kernels"],
             runtime["trainer.recompute"],
+            self.deadline,
         )

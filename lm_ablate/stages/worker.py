@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import socket
 import sys
@@ -20,12 +21,12 @@ from lm_ablate.stages.exits import Exit
 from lm_ablate.stages.job import Job
 from lm_ablate.stages.locks import HEARTBEAT_SECONDS, Lock
 from lm_ablate.stages.provenance import code_version, library_versions
+from lm_ablate.stopping import Stopped, ignore_signals, stop_at_once_on_signals
 from lm_ablate.storage import PARTIAL_SUFFIX, read_record, write_record
 from lm_ablate.training import progress
 from lm_ablate.training.checkpoints import discard_checkpoints
 from lm_ablate.training.journal import Diverged
 from lm_ablate.training.machine import configure_process
-from lm_ablate.training.stopping import Stopped, ignore_signals, stop_at_once_on_signals
 
 _STAGE_CODE: dict[str, Callable[[Job], None]] = {
     "download": fetch.download,
@@ -50,17 +51,19 @@ class Place:
     rank: int = 0
     attempt: str = ""  # Shared by the ranks that were started together.
     waits: bool = False  # Whether to wait for another owner, having no launcher that would.
+    deadline: float = math.inf
 
 
 class _Warnings(logging.Handler):
     """Kept with the stage, since nobody reads the log of one that went well."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: StageFolder) -> None:
         super().__init__(logging.WARNING)
-        self.messages: list[str] = []
+        self._folder = folder
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
+        with suppress(OSError):
+            self._folder.add_warning(record.getMessage())
 
 
 def run_stage(stage: Stage, runs: Path, place: Place) -> int:
@@ -114,14 +117,13 @@ def _begin(stage: Stage, folder: StageFolder) -> None:
 def _run(stage: Stage, runs: Path, place: Place, lock: Lock) -> None:
     folder = StageFolder(runs, stage.path)
     _write_output_to(folder.log)
-    warned = _Warnings()
-    logging.getLogger("lm_ablate").addHandler(warned)
+    logging.getLogger("lm_ablate").addHandler(_Warnings(folder))
     configure_process(stage.runtime.get("trainer.threads", 1))
     logging.info("%s: rank %d on %s", stage.label, place.rank, socket.gethostname())
     started, cpu_started = time.monotonic(), time.process_time()
     fingerprints = Fingerprints(runs)
     fingerprints.require_unchanged(stage.inputs)
-    _STAGE_CODE[stage.kind](Job(stage, runs, place.gpu, place.rank))
+    _STAGE_CODE[stage.kind](Job(stage, runs, place.gpu, place.rank, place.deadline))
     fingerprints.require_unchanged(stage.inputs)
     if place.rank > 0 or not lock.is_ours:
         return
@@ -133,7 +135,7 @@ def _run(stage: Stage, runs: Path, place: Place, lock: Lock) -> None:
         "seconds": round(seconds, 2),
         "cpu_seconds": round(time.process_time() - cpu_started, 2),
     }
-    details = {"libraries": library_versions(), "warnings": warned.messages}
+    details = {"libraries": library_versions(), "warnings": folder.warnings}
     folder.write("done", code_version() | times | details)
     discard_checkpoints(folder.folder, keep=int(stage.runtime.get("trainer.keep_optimizer", False)))
 

@@ -39,7 +39,8 @@ def collect_results(manifest: Manifest, runs: Path) -> StudyResults:
         for name, version in done["libraries"].items():
             libraries.setdefault(name, set()).add(version)
         times = done["seconds"], done.get("cpu_seconds", 0.0)
-        origin = Provenance(cell.stage, done["version"], done["commit"], *times)
+        warnings = tuple(done.get("warnings", ()))
+        origin = Provenance(cell.stage, done["version"], done["commit"], *times, warnings)
         if cell.eval is None:
             pretrainings.append(_pretraining(cell, folder.folder, origin))
         else:

@@ -22,14 +22,22 @@ def cancel(manifests: list[Manifest], runs: Path) -> str:
     recorded = {folder: job["id"] for folder in folders if (job := folder.read("job"))}
     active = active_jobs() if recorded else set()
     jobs = {folder: job for folder, job in recorded.items() if job in active}
-    cancel_jobs(dict.fromkeys(jobs.values()))
+    # What is held back has no job yet, and the one that it names may be another study's.
+    own = [job for folder, job in jobs.items() if "held_back" not in (folder.read("job") or {})]
+    gates = [
+        job
+        for each in folders
+        for job in (each.read("job") or {}).get("gates", ())
+        if job in active
+    ]
+    cancel_jobs(dict.fromkeys([*gates, *own]))
     for folder in jobs:
         folder.forget("job")  # Else the stage would show as failed.
     local = {pid for folder in stages if folder not in jobs and (pid := local_owner(folder.folder))}
     for pid in local:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
-    count = len(set(jobs.values()))
+    count = len(set(own))
     return f"Cancelled {count} Slurm job(s) and stopped {len(local)} stage(s) on this machine."
 
 

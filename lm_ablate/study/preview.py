@@ -15,7 +15,7 @@ from lm_ablate.study.searched import with_searched_settings
 from lm_ablate.study.short_finetuning import short_finetuning_warnings
 
 _BYTES_PER_WEIGHT = 4
-_CHECKPOINT_COPIES = 2 * 3  # Two checkpoints, each with the weights and Adam's two moments.
+_CHECKPOINT_COPIES = 3 * 3  # Two and the one being written, each with weights and two moments.
 
 
 def settings_text(study: Study) -> str:
@@ -113,7 +113,7 @@ def _size(arm: Arm, run: Stage) -> tuple[int, int, int, float] | None:
 def _checkpoint_bytes(arm: Arm, weights: float) -> float:
     keys = ("train.batch", "backbone.mem_len", "backbone.layers", "backbone.width")
     memory = math.prod(arm.settings.get(key) or 0 for key in keys)
-    return _CHECKPOINT_COPIES * weights + 2 * _BYTES_PER_WEIGHT * memory
+    return _CHECKPOINT_COPIES * weights + 3 * _BYTES_PER_WEIGHT * memory
 
 
 def _store_lines(stores: list[Stage]) -> list[str]:

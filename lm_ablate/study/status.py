@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from lm_ablate.plan.stage import COMPUTE, State, last_job_folder, result_of
+from lm_ablate.plan.stage import COMPUTE, StageFolder, State, last_job_folder, result_of
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.states import States
 from lm_ablate.training.progress import read_progress
@@ -32,9 +32,9 @@ def status_text(manifest: Manifest, runs: Path) -> str:
             is_merged = result is not None and result.folder != runs / path
             where = "merged, without its weights" if is_merged else f"runs/{path}"
             models.append(f"  {states.of(path):8} {stage['label']}: {where}")
-        if path.startswith(COMPUTE) and (result := result_of(runs, path)):
-            done = result.read("done") or {}
-            lines += [f"  warning  {stage['label']}: {text}" for text in done.get("warnings", ())]
+        if path.startswith(COMPUTE):
+            warnings = (result_of(runs, path) or StageFolder(runs, path)).warnings
+            lines += [f"  warning  {stage['label']}: {text}" for text in warnings]
     last = last_job_folder(runs, manifest.name, command)
     if (failure := last.read("failed")) and (job := last.read("job")):
         lines.append(f"  failed   the last job: {failure['cause']}\n           log: {job['log']}")

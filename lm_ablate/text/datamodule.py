@@ -11,6 +11,7 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lm_ablate.errors import InputError
+from lm_ablate.stopping import signals_held_back, stop_only_for_the_parent
 from lm_ablate.storage import digest, file_digest
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
@@ -123,12 +124,15 @@ class _Loader(DataLoader[Any]):
     """Starts where the model is, not where prefetching got to."""
 
     def __init__(self, windows: _Windows, steps_done: Callable[[], int], workers: int) -> None:
-        super().__init__(windows, batch_size=None, num_workers=workers)
+        super().__init__(
+            windows, batch_size=None, num_workers=workers, worker_init_fn=stop_only_for_the_parent
+        )
         self._windows, self._steps_done = windows, steps_done
 
     def __iter__(self) -> Any:
         self._windows.first_step = self._steps_done()
-        return super().__iter__()
+        with signals_held_back():
+            return super().__iter__()
 
 
 def _store_of(

@@ -1,5 +1,7 @@
 """From a document's sentences to its tokens and their boundary flags."""
 
+import hashlib
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,10 @@ from lm_ablate.text.tokenizers.base import Tokenizer
 from lm_ablate.text.units import PhraseList, chinese_words, continues
 
 WORD_START, SENTENCE_START, DOCUMENT_START, INSIDE_PHRASE = 1, 2, 4, 8  # Bits of a token's flags.
+
+
+def document_hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
 class Encoder:

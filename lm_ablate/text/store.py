@@ -1,7 +1,6 @@
 """The token store: a corpus as memory-mapped ids and boundary flags, split by document."""
 
-import hashlib
-from array import array
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from lm_ablate.errors import InputError
 from lm_ablate.storage import atomic_file, read_record, write_record
+from lm_ablate.text.encoded_parts import PARTS_FOLDER, encode_corpus
 from lm_ablate.text.encoding import Encoder
 from lm_ablate.text.tokenizers.base import Tokenizer, load_tokenizer
 from lm_ablate.text.units import PhraseList
@@ -122,10 +122,6 @@ def smoothed_log_probabilities(counts: NDArray[np.integer]) -> NDArray[np.float6
     return np.log(smoothed / smoothed.sum())
 
 
-def document_hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-
-
 def build_store(
     documents: Iterable[list[str]],
     tokenizer: Tokenizer,
@@ -135,27 +131,23 @@ def build_store(
     segment: bool = False,
     phrases: PhraseList | None = None,
     others: Sequence[Iterable[list[str]]] = (),
+    workers: int = 1,
+    resumes: bool = False,
 ) -> TokenStore:
-    """Encode documents, given as sentences, holding only one in memory at a time.
+    """Encode documents, given as sentences, holding only a few in memory at a time.
 
-    `others` are further sources, which can then be given weights.
+    `others` are further sources, which can then be given weights. `resumes` says that an earlier
+    try in this folder had the same tokenizer and settings.
     """
     if not 0 < heldout < 1 / 3:
         raise InputError(f"corpus.heldout is {heldout}; it must lie between 0 and 1/3.")
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+    if not resumes:
+        shutil.rmtree(folder / PARTS_FOLDER, ignore_errors=True)
     encoder = Encoder(tokenizer, segment, phrases)
-    ends, hashes, sources = array("q", [0]), array("Q"), array("H")
-    numbered = ((n, each) for n, source in enumerate([documents, *others]) for each in source)
-    with atomic_file(folder / "tokens.bin") as ids, atomic_file(folder / "flags.bin") as marks:
-        for source, sentences in numbered:
-            sources.append(source)
-            tokens, flags = encoder(sentences)
-            ids.write(tokens.astype(dtype).tobytes())
-            marks.write(flags.tobytes())
-            ends.append(ends[-1] + len(tokens))
-            hashes.append(document_hash(" ".join(sentences)))
-    offsets = np.array(ends)
-    splits = _assign_splits(np.array(hashes), np.diff(offsets), heldout)
+    found = encode_corpus([documents, *others], encoder, dtype, folder, workers)
+    offsets = np.concatenate([[0], np.cumsum(found.lengths)])
+    splits = _assign_splits(found.hashes, found.lengths, heldout)
     stored = np.memmap(folder / "tokens.bin", dtype, "r")
     counts = np.zeros(tokenizer.vocab_size, np.int64)
     with (folder / "tokens.bin").open("rb") as file:
@@ -164,13 +156,14 @@ def build_store(
     for held in np.flatnonzero(splits):
         np.subtract.at(counts, stored[offsets[held] : offsets[held + 1]], 1)
     with atomic_file(folder / "documents.npz") as file:
-        arrays: dict[str, Any] = {"offsets": offsets, "hashes": np.array(hashes), "splits": splits}
-        arrays |= {"unigram_counts": counts} | ({"sources": np.array(sources)} if others else {})
+        arrays: dict[str, Any] = {"offsets": offsets, "hashes": found.hashes, "splits": splits}
+        arrays |= {"unigram_counts": counts} | ({"sources": found.sources} if others else {})
         np.savez(file, **arrays)
     tokenizer.save(folder)
-    record = {"dtype": dtype, "tokens": ends[-1], "documents": len(hashes)}
-    record |= {"phrases": encoder.phrases, "unsegmented": encoder.unsegmented}
+    record = {"dtype": dtype, "tokens": int(offsets[-1]), "documents": len(found.hashes)}
+    record |= {"phrases": found.phrases, "unsegmented": found.unsegmented}
     write_record(folder / RECORD_FILE, record, FORMAT)
+    shutil.rmtree(folder / PARTS_FOLDER)
     return TokenStore(folder, tokenizer)
 
 

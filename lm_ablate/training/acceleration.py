@@ -1,8 +1,10 @@
 """Choosing the fast path, once it has agreed with the plain one on this device."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +17,16 @@ from lm_ablate.objectives.learner import Learner
 _TOLERANCES = {"fp32": (1e-4, 1e-2), "bf16": (2e-2, 0.25)}
 _NEGLIGIBLE = 1e-2  # As a share of the whole gradient. Smaller ones can be all rounding.
 _RARELY = 1e-12  # A dropout rate that takes the dropout kernels, and yet drops nothing.
+_DRAWS = 16
+_LOSS = ""  # Beside the parameters' names.
 log = logging.getLogger(__name__)
 
 
 class _Outcome(NamedTuple):
-    loss: float
-    gradients: dict[str, Tensor]
+    """The loss and each parameter's gradient, and if they are means over draws, their errors."""
+
+    values: dict[str, Tensor]
+    squared_errors: dict[str, Tensor]
 
 
 class Mismatch(Exception):
@@ -29,59 +35,106 @@ class Mismatch(Exception):
 
 @contextmanager
 def checked_path(
-    module: Learner, batch: Any, parts: Sequence[Any], precision: str, compiles: bool
+    module: Learner,
+    batch: Any,
+    parts: Sequence[Any],
+    precision: str,
+    autocast: Callable[[], AbstractContextManager[None]],
+    compiles: bool,
 ) -> Iterator[None]:
-    """Within it, `module` is on the fast path if that gave `batch` what the plain one gives its
-    `parts`. The fast path is our kernels on a CPU, and fused attention and compiling on a GPU."""
-    path: AbstractContextManager[None] = nullcontext()
+    """Within it, `module` is on the fastest path that gave `batch` what the plain one gives its
+    `parts`: compiled, or our kernels on a CPU and fused attention on a GPU, or plain.
+
+    `autocast` must be the trainer's own, or the graph that trains would be another.
+    """
+    trial = partial(_loss_and_gradients, module, autocast)
     with _without_dropout(module), plain_path():  # The two paths draw different masks.
-        truth = _loss_and_gradients(module, parts, precision)
+        truth = trial(parts)
+
+    def check_kernels() -> None:
+        with _without_dropout(module, but=_RARELY):
+            _compare(trial(parts if compiles else [batch]), truth, precision)
+
+    def check_graph() -> None:
+        """Dropout's rate is part of a graph, so the one that trains is judged with it on."""
+        draws = _DRAWS if any(each.p for each in _dropouts(module)) else 1
+        eager = _mean_of(partial(trial, parts), draws) if draws > 1 else truth
+        module.compile_steps()
+        _compare(_mean_of(partial(trial, [batch]), draws), eager, precision)
+
+    is_fast = _passes(
+        check_kernels, "The fast path failed its check, so the slower plain one is used."
+    )
+    remedy = "Compiling failed its check, so the steps run uncompiled, which is slower."
+    if is_fast and compiles and not _passes(check_graph, remedy):
+        module.compile_steps(False)
+    truth.values.clear()
     try:
-        is_compiled = compiles and module.compile_steps()
-        with _without_dropout(module, but=_RARELY * (not is_compiled)):
-            _compare(_loss_and_gradients(module, [batch], precision), truth, precision)
-        if is_compiled:  # Dropout makes it another graph, which must compile too.
-            _loss_and_gradients(module, [batch], precision)
-    except Exception as error:  # A compiler can fail with nearly any type.
-        cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-        log.warning("The fast path failed its check, so the slower plain one is used. %s", cause)
-        path = plain_path()
-    del truth
-    try:
-        with path:
+        with nullcontext() if is_fast else plain_path():
             yield
     finally:
         module.compile_steps(False)
 
 
+def _passes(check: Callable[[], None], remedy: str) -> bool:
+    try:
+        check()
+    except Exception as error:  # A compiler can fail with nearly any type.
+        log.warning("%s %s", remedy, f"{type(error).__name__}: {error}".strip().splitlines()[0])
+        return False
+    return True
+
+
 def _compare(found: _Outcome, truth: _Outcome, precision: str) -> None:
     loss_tolerance, tolerance = _TOLERANCES[precision]
-    if not abs(found.loss - truth.loss) <= loss_tolerance * max(abs(truth.loss), 1):
-        raise Mismatch(f"its loss is {found.loss:.6g}, and not {truth.loss:.6g}")
-    floor = _NEGLIGIBLE * nn.utils.get_total_norm(truth.gradients.values()) + 1e-12
-    for name, true in truth.gradients.items():
-        error = (found.gradients.get(name, 0) - true).norm() / true.norm().maximum(floor)
-        if not error <= tolerance:
-            raise Mismatch(f"its gradient of {name} is off by {float(error):.1%}")
+    gradients = [each for name, each in truth.values.items() if name != _LOSS]
+    floor = _NEGLIGIBLE * nn.utils.get_total_norm(gradients) + 1e-12
+    for name, true in truth.values.items():
+        variance = found.squared_errors.get(name, 0.0) + truth.squared_errors.get(name, 0.0)
+        # The fewer numbers, the further their error strays from its usual size.
+        noise = (2 + 4 / true.numel() ** 0.5) * variance**0.5
+        gap = (found.values.get(name, 0) - true).norm()
+        if name == _LOSS and not gap <= noise + loss_tolerance * true.abs().clamp(min=1):
+            raise Mismatch(f"its loss is {found.values[name]:.6g}, and not {true:.6g}")
+        size = true.norm().maximum(floor)
+        if name != _LOSS and not gap <= noise + tolerance * size:
+            raise Mismatch(f"its gradient of {name} is off by {gap / size:.1%}")
 
 
-def _loss_and_gradients(module: Learner, batches: Sequence[Any], precision: str) -> _Outcome:
-    total = 0.0
+def _mean_of(trial: Callable[[], _Outcome], draws: int) -> _Outcome:
+    means: dict[str, Tensor] = {}
+    squares: dict[str, Any] = defaultdict(float)
+    for count in range(1, draws + 1):  # Welford's sums.
+        for name, value in trial().values.items():
+            step = value - means.setdefault(name, value)
+            means[name] = means[name] + step / count
+            squares[name] += step.square().sum() * (count - 1) / count
+    return _Outcome(means, {name: s / max(draws * (draws - 1), 1) for name, s in squares.items()})
+
+
+def _loss_and_gradients(
+    module: Learner, autocast: Callable[[], AbstractContextManager[None]], batches: Sequence[Any]
+) -> _Outcome:
+    total = torch.zeros((), device=module.device)
     try:
         for batch in batches:
-            with torch.autocast(module.device.type, torch.bfloat16, enabled=precision == "bf16"):
+            with autocast():
                 loss = module.trial_loss(batch)
             loss.backward()
-            total += float(loss.detach())
-        parameters = module.named_parameters()
-        return _Outcome(total, {name: p.grad for name, p in parameters if p.grad is not None})
+            total += loss.detach()
+        gradients = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
+        return _Outcome({_LOSS: total} | gradients, {})
     finally:
         module.zero_grad()
 
 
+def _dropouts(module: nn.Module) -> list[nn.Dropout]:
+    return [each for each in module.modules() if isinstance(each, nn.Dropout)]
+
+
 @contextmanager
 def _without_dropout(module: nn.Module, but: float = 0.0) -> Iterator[None]:
-    rates = {each: each.p for each in module.modules() if isinstance(each, nn.Dropout)}
+    rates = {each: each.p for each in _dropouts(module)}
     try:
         for dropout, rate in rates.items():
             dropout.p = min(rate, but)

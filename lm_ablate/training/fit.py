@@ -18,8 +18,10 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lm_ablate.backbones.base import Backbone
 from lm_ablate.kernels.choice import plain_path
+from lm_ablate.kernels.native import library
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.learner import Learner
+from lm_ablate.stopping import Stopped, deferred_stop
 from lm_ablate.text.datamodule import CorpusDataModule, share_rows
 from lm_ablate.training.acceleration import checked_path
 from lm_ablate.training.cost import cost_of, needed_flops
@@ -27,7 +29,6 @@ from lm_ablate.training.journal import Diverged, Journal
 from lm_ablate.training.keeper import Keeper
 from lm_ablate.training.machine import matmul_rate
 from lm_ablate.training.schedule import Runner, Schedule
-from lm_ablate.training.stopping import Stopped, deferred_stop
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ def fit(module: Learner, data: Any, schedule: Schedule, runner: Runner) -> Histo
     """
     if not schedule.steps:
         return History([], 0.0, 0.0)
+    if not runner.gpu and runner.kernels != "plain":
+        library()  # While a signal still stops at once: it would end the compiler too.
     with deferred_stop() as request:
         keeper = Keeper(module, schedule, runner, request)
         trainer = Trainer(
@@ -77,7 +80,7 @@ def fit(module: Learner, data: Any, schedule: Schedule, runner: Runner) -> Histo
         loaders = "datamodule" if isinstance(data, LightningDataModule) else "train_dataloaders"
         try:
             if module.steps_done < schedule.steps:
-                with _made_ready(module, data, schedule, runner, keeper.journal):
+                with _made_ready(module, data, schedule, runner, keeper.journal, trainer):
                     trainer.fit(module, **{loaders: data})
         finally:
             keeper.journal.close()
@@ -102,7 +105,12 @@ def _count_from(trainer: Trainer, step: int, steps_per_pass: int) -> None:
 
 @contextmanager
 def _made_ready(
-    module: Learner, data: Any, schedule: Schedule, runner: Runner, journal: Journal
+    module: Learner,
+    data: Any,
+    schedule: Schedule,
+    runner: Runner,
+    journal: Journal,
+    trainer: Trainer,
 ) -> Iterator[None]:
     device = runner.device
     if runner.gpu:
@@ -112,6 +120,8 @@ def _made_ready(
         module.start_training(data.lanes, module.optimization.steps or schedule.steps)
     module.to(device).train()
     compiles = runner.kernels == "compiled" or (runner.gpu and runner.kernels == "auto")
+    compiles = compiles and module.compile_steps()  # Which says whether it can.
+    module.compile_steps(False)
     batch, parts = _trial_batches(module, data, runner.ranks * schedule.accumulation, compiles)
     if isinstance(module, Objective):
         flops = cost_of(module).flops
@@ -125,7 +135,8 @@ def _made_ready(
         with plain_path():
             yield
     else:
-        with checked_path(module, batch, parts, runner.precision, compiles):
+        autocast = trainer.precision_plugin.forward_context
+        with checked_path(module, batch, parts, runner.precision, autocast, compiles):
             yield
 
 

@@ -1,7 +1,6 @@
 """Everything that happens between two optimizer steps."""
 
 import logging
-import time
 from typing import Any
 
 import torch
@@ -9,12 +8,15 @@ from lightning import Callback, Trainer
 
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.learner import Learner
+from lm_ablate.objectives.parts.rank_sums import PendingSum
+from lm_ablate.stopping import TIME_LIMIT_SIGNAL, StopRequest
 from lm_ablate.training.checkpoints import latest_checkpoint, save_checkpoint
 from lm_ablate.training.journal import Journal, JournalLogger
+from lm_ablate.training.machine import tensor_floats
+from lm_ablate.training.save_timer import SaveTimer
 from lm_ablate.training.schedule import Runner, Schedule
-from lm_ablate.training.stopping import StopRequest
 
-_GPU_STEPS_BETWEEN_POLLS = 10  # Ranks agree through the device, which stalls its queue.
+_GPU_STEPS_BETWEEN_POLLS = 10  # Reading what the ranks agreed on stalls the device's queue.
 log = logging.getLogger(__name__)
 
 
@@ -47,7 +49,8 @@ class Keeper(Callback):
             self._stored = {key: state.get(key) for key in ("optimizer", "schedulers", "callbacks")}
             log.info("Resuming at step %d of %d.", module.steps_done, schedule.steps)
         self._step = module.steps_done
-        self._saved_at = time.monotonic()
+        self._timer = SaveTimer(runner.checkpoint_minutes, runner.deadline)
+        self._wishes: PendingSum | None = None
         self._own_loggers = schedule.loggers(self._step) if runner.rank == 0 else []
         # Only an objective can hold the user's code. Every rank must have a logger, or none.
         self.loggers = [JournalLogger(self.journal), *self._own_loggers] * isinstance(
@@ -94,6 +97,10 @@ class Keeper(Callback):
         elif not self.runner.gpu or step % _GPU_STEPS_BETWEEN_POLLS == 0:
             self._save_or_stop_if_asked(trainer)
 
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._wishes:
+            self._wishes.result()
+
     def _record(self, trainer: Trainer, step: int) -> None:
         validation = self._validate() if step in self._validation_steps else {}
         tokens = self.module.tokens_read * self.runner.ranks
@@ -107,7 +114,8 @@ class Keeper(Callback):
     def _validate(self) -> dict[str, float]:
         assert self.schedule.validate is not None
         self.module.eval()
-        value = self.schedule.validate()
+        with tensor_floats():
+            value = self.schedule.validate()
         self.module.train()
         return value
 
@@ -121,15 +129,25 @@ class Keeper(Callback):
         return should_prune(curve, self.schedule.prune_against, self.schedule.validations)
 
     def _save_or_stop_if_asked(self, trainer: Trainer) -> None:
-        is_due = time.monotonic() - self._saved_at >= 60 * self.runner.checkpoint_minutes
-        wishes = [int(is_due), self.request.signal_number]
-        if self.runner.ranks > 1:
-            shared = torch.tensor(wishes, device=self.module.device)
-            wishes = trainer.strategy.reduce(shared, reduce_op="max").tolist()
-        if any(wishes):
-            self._save(trainer)
-        if wishes[1]:
-            self.stop_signal, trainer.should_stop = wishes[1], True
+        """Several ranks act on what they wished last time, so that none waits to hear the rest."""
+        if self.runner.ranks == 1:
+            is_due, number = self._own_wishes()
+        else:
+            is_due, number = self._wishes.result().tolist() if self._wishes else (0, 0)
+        if is_due or number:
+            with self._timer.saving():
+                self._save(trainer)
+        if number:
+            self.stop_signal, trainer.should_stop = number, True
+        elif self.runner.ranks > 1:
+            self._wishes = PendingSum(
+                torch.tensor(self._own_wishes()).to(self.module.device), "MAX"
+            )
+
+    def _own_wishes(self) -> tuple[int, int]:
+        """Whether to save, and the signal to stop for."""
+        out_of_time = TIME_LIMIT_SIGNAL * self._timer.is_last_chance()
+        return int(self._timer.is_due), self.request.signal_number or out_of_time
 
     def _save(self, trainer: Trainer) -> None:
         self.journal.require_finite(self._step)
@@ -151,4 +169,3 @@ class Keeper(Callback):
                 save_checkpoint(self.runner.folder, self._step, state)
             except (OSError, RuntimeError) as error:  # torch wraps a failed write.
                 log.warning("No checkpoint at step %d; the last one stands: %s", self._step, error)
-        self._saved_at = time.monotonic()

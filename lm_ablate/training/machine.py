@@ -3,10 +3,12 @@
 import ctypes
 import logging
 import os
+import subprocess
+import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -23,6 +25,32 @@ def configure_process(threads: int) -> None:
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")  # Advice on settings that we chose.
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def count_gpus() -> int:
+    """Asks another process. Where NVML cannot tell, torch starts CUDA, and no fork can use it."""
+    if not (torch.version.cuda or torch.version.hip):
+        return 0
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if all(name.startswith("MIG-") for name in named):
+        return len(named)  # One process would see only the first.
+    command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.check_output(command, text=True).split()[-1])
+
+
+@contextmanager
+def tensor_floats(is_allowed: bool = True) -> Iterator[None]:
+    """TF32: a GPU rounds the factors of single-precision products to 10 bits, and is far faster."""
+    products = torch.backends.cuda.matmul
+    before, products.allow_tf32 = products.allow_tf32, is_allowed
+    try:
+        yield
+    finally:
+        products.allow_tf32 = before
 
 
 def hoard_memory(hoards: bool) -> None:

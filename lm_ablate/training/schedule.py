@@ -1,5 +1,6 @@
 """What a run is to do, and where."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,7 @@ class Runner:
     keep_optimizer: bool = False
     kernels: str = "auto"
     recompute: bool = False
+    deadline: float = math.inf  # On `time.monotonic`'s clock. The run saves and stops before it.
 
     @property
     def ranks(self) -> int:

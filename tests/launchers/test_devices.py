@@ -1,11 +1,14 @@
 """The number of devices and of accumulation steps changes nothing but rounding."""
 
 import json
+import os
 import signal
 
 import pytest
+import torch
 
 from lm_ablate import PermutationLM
+from lm_ablate.training.machine import count_gpus
 from tests.workspace import XLNET, Workspace, largest_gap
 
 # Three rows for each of two devices, so that one of them has both directions.
@@ -69,9 +72,43 @@ def test_a_run_resumes_on_another_number_of_devices(alone, here):
     here.run(*words, status=stopped, before=signal_rank_at_step(0, 12))
     here.run(*words, "trainer.devices=3", "trainer.keep_optimizer=true")
     run = here.stage("a, seed 0")
-    assert all(f"Resuming at step {step} " in (run / "log.txt").read_text() for step in (7, 13))
+    assert all(f"Resuming at step {step} " in (run / "log.txt").read_text() for step in (8, 13))
     assert largest_gap(here.weights("a, seed 0"), alone.weights("a, seed 0")) < 1e-5
     assert [file.name for file in run.glob("checkpoint-*")] == ["checkpoint-000000020.pt"]
+
+
+def test_no_step_waits_at_a_barrier(here):
+    def forbid_barriers_in_steps():
+        PermutationLM.on_train_start = lambda _: setattr(torch.distributed, "barrier", None)
+        PermutationLM.on_train_end = lambda _: setattr(torch.distributed, "barrier", barrier)
+
+    barrier = torch.distributed.barrier
+    words = ["run", here.study(STUDY), *TWENTY_STEPS, "trainer.devices=2", "trainer.validations=0"]
+    here.run(*words, before=forbid_barriers_in_steps)
+    assert here.done("pretrain")
+
+
+def test_the_launcher_leaves_cuda_to_its_stages(here):
+    """On MIG, counting devices starts CUDA, which is then lost to every fork."""
+
+    def forbid_cuda_here():
+        launcher = os.getpid()
+
+        def ask():
+            assert os.getpid() != launcher
+            return 0
+
+        torch.version.cuda = "13.0"
+        torch.cuda.device_count = torch.cuda.is_available = ask
+
+    here.run("run", here.study(STUDY), *TWENTY_STEPS, before=forbid_cuda_here)
+    assert here.done("pretrain")
+
+
+def test_each_mig_instance_is_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b,MIG-c")
+    assert count_gpus() == 3
 
 
 def test_a_crash_on_one_rank_ends_the_others(here):

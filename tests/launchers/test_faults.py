@@ -6,9 +6,11 @@ import os
 import random
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
+from lm_ablate import Objective
 from lm_ablate.stages import locks
 from tests.workspace import XLNET, Workspace, largest_gap, wait_until
 
@@ -80,11 +82,19 @@ def test_twenty_kills_leave_the_same_scores(here, undisturbed, tmp_path):
     assert_same_results(here, undisturbed)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_the_same_command_goes_on(here, undisturbed, number):
+def note_the_third_step():
+    def on_train_batch_start(self, *_):
+        if self.steps_done == 3:
+            Path("training").touch()
+
+    Objective.on_train_batch_start = on_train_batch_start
+
+
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGTERM, 2), (signal.SIGINT, 0)])
+def test_a_signal_saves_and_the_same_command_goes_on(here, undisturbed, number, workers):
     words = ["run", here.study(STUDY), *SETTINGS]
-    command = here.start(*words)
-    here.wait_for("runs/pretrain/*/progress.json")
+    command = here.start(*words, f"trainer.workers={workers}", before=note_the_third_step)
+    here.wait_for("training")
     assert command.signal(number).wait().status == 128 + number
     assert "Traceback" not in command.errors
     assert list(here.folder.glob("runs/pretrain/*/checkpoint-*.pt"))
@@ -130,6 +140,33 @@ def test_a_full_disk_loses_no_finished_work(here, undisturbed):
     here.run(*words)
     assert done.items() < here.done().items()
     assert_same_results(here, undisturbed)
+
+
+WATCHFUL = """
+import logging, signal, torch
+from lm_ablate import MaskedLM
+
+class Watchful(MaskedLM):
+    def on_train_batch_start(self, *_):
+        assert not torch.backends.cuda.matmul.allow_tf32
+        if self.steps_done == 3:
+            logging.getLogger("lm_ablate").warning("A slow path.")
+            signal.raise_signal(signal.SIGTERM)
+
+    def hide(self, window, hidden):
+        logging.info("TF32 is %s", torch.backends.cuda.matmul.allow_tf32)
+        return super().hide(window, hidden)
+"""
+
+
+def test_a_warning_shows_before_its_run_ends_and_reaches_the_report(here):
+    here.write("watchful.py", WATCHFUL)
+    study = here.study("arms: {a: {objective: 'watchful.py:Watchful'}}")
+    here.run("run", study, status=128 + signal.SIGTERM)
+    assert "warning  a, seed 0: A slow path." in here.run("status").output
+    here.run("run", study)
+    assert "Pre-training gave a warning: a (seed 0). A slow path." in here.report("table.md")
+    assert "TF32 is True" in (here.stage("a, seed 0: cloze") / "log.txt").read_text()
 
 
 FRAGILE = """

@@ -1,5 +1,6 @@
 """On a real Slurm with two nodes. `.ci/slurm COMMAND` provides one."""
 
+import os
 import re
 import subprocess
 
@@ -10,7 +11,7 @@ from tests.workspace import XLNET, Workspace, largest_gap, wait_until
 
 pytestmark = pytest.mark.slurm
 
-SETUP = "export MASTER_ADDR=127.0.0.1; echo set up for $SLURM_JOB_NAME"
+SETUP = os.environ.get("NODE_SETUP", "") + "echo set up for $SLURM_JOB_NAME"
 ON_SLURM = ["launcher=slurm", "trainer.accelerator=cpu", f"launcher.setup={SETUP}"] + [
     f"launcher.{stage}.{setting}"
     for stage in ("prepare", "pretrain", "finetune")
@@ -71,6 +72,27 @@ def test_a_study_with_a_two_node_job_equals_the_local_one(here, tmp_path):
     assert str(snapshot) in (here.stage("hot, seed 0") / "log.txt").read_text()
     logs = "".join(file.read_text() for file in here.folder.glob("runs/slurm/logs/*.out"))
     assert "set up for study-pretrain" in logs
+    assert logs.count("set up for study-eval") == 4  # Those of the run that diverged never start.
+    hosts = re.findall(r"rank \d on (\S+)", (here.stage("spread, seed 0") / "log.txt").read_text())
+    assert len(set(hosts)) == (2 if "SEPARATE_HOSTS" in os.environ else 1)
+
+
+def test_a_study_beyond_the_limit_of_jobs_goes_in_waves(here):
+    """The account may have five jobs in the queue."""
+    words = ["run", here.study("seeds: 3\nevals: [heldout]"), *ON_SLURM, "launcher.account=limited"]
+    assert "leaves 4 more" in here.run(*words).output
+    assert "Nothing to submit" in here.run(*words).output
+    assert " 0 failed, 0 waiting" in here.run("status").output
+    wait_for_the_queue()
+    assert {seed for _, seed, *_ in here.scores()} == {0, 1, 2}, here.run("status").output
+    assert not list(here.folder.glob(f"runs/slurm/logs/{'?' * 32}.pkl"))
+
+
+def test_preparing_gets_the_memory_that_the_tokenizer_needs(here):
+    here.write("large.txt", "A line of text.\n" * 400_000)
+    sample = ["corpus.path=large.txt", "tokenizer.sample_chars=50M"]
+    here.run("run", here.study(""), *ON_SLURM, *sample)
+    assert "study-prepare 2G" in slurm("squeue", "--noheader", "--format=%j %m")
 
 
 def test_a_tuning_goes_on_by_itself_and_equals_the_local_one(here, tmp_path):
@@ -105,6 +127,31 @@ class Slow(PermutationLM):
         if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
             time.sleep(2)
 """
+
+
+SLOW_DISK = """
+import os, time
+from lm_ablate import MaskedLM
+
+class SlowDisk(MaskedLM):
+    def on_train_batch_start(self, *_):
+        time.sleep(0 if "SLURM_RESTART_COUNT" in os.environ else 1)
+
+    def on_save_checkpoint(self, checkpoint):
+        super().on_save_checkpoint(checkpoint)
+        time.sleep(12)
+"""
+
+
+@pytest.mark.slow
+def test_a_save_that_outlasts_the_warning_begins_before_it(here):
+    here.write("slow.py", SLOW_DISK)
+    study = here.study("evals: []\narms: {a: {objective: 'slow.py:SlowDisk'}}")
+    limit = ["launcher.pretrain.minutes=2", "launcher.warning_seconds=1"]
+    here.run("run", study, "train.tokens=25600", *ON_SLURM, *limit)
+    wait_for_the_queue()
+    log = (here.stage("a, seed 0") / "log.txt").read_text()
+    assert here.done("pretrain") and "Resuming at step" in log
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_a_run_resumes_from_two_devices_on_one(finished, here, name, settings, k
     stop = signal_rank_at_step(1, 6, kind)
     here.run(*words, "trainer.devices=2", status=128 + signal.SIGTERM, before=stop)
     here.run(*words)
-    assert "Resuming at step 7 " in (here.stage("a, seed 0") / "log.txt").read_text()
+    assert "Resuming at step 8 " in (here.stage("a, seed 0") / "log.txt").read_text()
     assert largest_gap(here.weights("a, seed 0"), finished.weights(f"{name}, seed 0")) < 1e-4
 
 

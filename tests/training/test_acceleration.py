@@ -81,8 +81,8 @@ def test_so_do_the_models_without_attention(store, tmp_path, caplog, objective, 
     assert not our_warnings(caplog)
 
 
-@pytest.mark.parametrize("pairing", [("plm", "xl"), ("mlm", "vanilla"), ("ar", "vanilla")])
-def test_a_step_compiles_once_and_without_a_break(store, tmp_path, monkeypatch, caplog, pairing):
+@pytest.fixture
+def graphs(monkeypatch):
     graphs, compile_for_real = [], torch.compile
 
     def backend(graph, inputs):
@@ -93,6 +93,36 @@ def test_a_step_compiles_once_and_without_a_break(store, tmp_path, monkeypatch, 
         return compile_for_real(function, **options, fullgraph=True, backend=backend)
 
     monkeypatch.setattr(torch, "compile", strictly)
+    return graphs
+
+
+def with_dropout(model):
+    model.backbone.set_dropout(0.1)
+
+
+def test_the_graph_that_is_checked_is_the_one_that_trains(store, tmp_path, graphs, caplog):
+    train(store, tmp_path, before=with_dropout, kernels="compiled", precision="bf16")
+    assert not our_warnings(caplog) and len(graphs) == 2
+
+
+def test_a_wrong_graph_is_found_through_its_dropout(store, tmp_path, monkeypatch, caplog):
+    def halving_the_gradient(function, **_):
+        def wrong(*arguments):
+            found = function(*arguments)
+            if hasattr(found, "read"):
+                found.read.register_hook(lambda gradient: gradient / 2)
+            return found
+
+        return wrong
+
+    monkeypatch.setattr(torch, "compile", halving_the_gradient)
+    train(store, tmp_path, before=with_dropout, kernels="compiled")
+    (warning,) = our_warnings(caplog)
+    assert "uncompiled" in warning and "its gradient of" in warning
+
+
+@pytest.mark.parametrize("pairing", [("plm", "xl"), ("mlm", "vanilla"), ("ar", "vanilla")])
+def test_a_step_compiles_once_and_without_a_break(store, tmp_path, graphs, caplog, pairing):
     curve = train(store, tmp_path, pairing, kernels="compiled", recompute=pairing[0] == "mlm")
     assert not our_warnings(caplog)
     assert len(graphs) == 2  # The backbone and the loss.
@@ -106,12 +136,15 @@ def test_the_real_compiler_passes_the_check(store, tmp_path, caplog):
     assert curve == pytest.approx(train(store, tmp_path, kernels="plain"), rel=0.02)
 
 
-def break_the_compiler(monkeypatch):
+def test_without_a_compiler_the_fast_kernels_stay(store, tmp_path, monkeypatch, caplog):
     def compiled(*_, **__):
         raise RuntimeError("no triton here")
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
-    return "compiled", "no triton here"
+    curve = train(store, tmp_path, before=with_dropout, kernels="compiled")
+    (warning,) = our_warnings(caplog)
+    assert "no triton here" in warning and "uncompiled" in warning
+    assert curve == train(store, tmp_path, before=with_dropout)  # Plain dropout draws otherwise.
 
 
 def skew_the_loss(monkeypatch):
@@ -133,9 +166,7 @@ def remove_the_c_compiler(monkeypatch):
     return "auto", "Install a C compiler"
 
 
-@pytest.mark.parametrize(
-    "sabotage", [break_the_compiler, skew_the_loss, lose_a_gradient, remove_the_c_compiler]
-)
+@pytest.mark.parametrize("sabotage", [skew_the_loss, lose_a_gradient, remove_the_c_compiler])
 def test_a_faulty_fast_path_gives_way_to_the_plain(store, tmp_path, monkeypatch, caplog, sabotage):
     plain = train(store, tmp_path, kernels="plain")
     kernels, cause = sabotage(monkeypatch)

@@ -1,14 +1,16 @@
 import logging
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from lm_ablate import CorpusDataModule, InputError, Optimization, PermutationLM
+from lm_ablate.stopping import Stopped
+from lm_ablate.training import save_timer
 from lm_ablate.training.checkpoints import latest_checkpoint, save_checkpoint
 from lm_ablate.training.fit import fit
 from lm_ablate.training.schedule import Runner, Schedule
-from lm_ablate.training.stopping import Stopped
 from tests.support import make_backbone
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -83,3 +85,16 @@ def test_a_checkpoint_from_a_later_release_is_refused_and_kept(tmp_path):
     with pytest.raises(InputError, match="format 99"):
         latest_checkpoint(tmp_path)
     assert list(tmp_path.glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("save_seconds", [1, 30, 400])
+def test_a_run_stops_in_time_to_save_and_no_sooner(monkeypatch, save_seconds):
+    now, limit = 0, 3600
+    monkeypatch.setattr(save_timer, "time", SimpleNamespace(monotonic=lambda: now))
+    timer = save_timer.SaveTimer(minutes=120, deadline=limit)
+    while not timer.is_last_chance():
+        if timer.is_due:
+            with timer.saving():
+                now += save_seconds
+        now += 5
+    assert 5 + save_seconds < limit - now < 3 * (5 + save_seconds)

@@ -1,6 +1,7 @@
 """Held-out documents as text, so that arms with any tokenizer or corpus can be asked the same."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,18 @@ from lm_ablate.errors import InputError
 from lm_ablate.evals.data import groups
 from lm_ablate.evals.data.examples import Example, Splits, write_task
 from lm_ablate.evals.data.standing import Standing
+from lm_ablate.text.encoding import document_hash
 from lm_ablate.text.reading.corpus import Corpus
-from lm_ablate.text.store import TokenStore, document_hash
+from lm_ablate.text.reading.shards import Documents, in_parallel, shards_of
+from lm_ablate.text.store import TokenStore
 
 
 def write_unread_text(
-    name: str, corpora: Sequence[Corpus], stores: Sequence[TokenStore], folder: Path
+    name: str,
+    corpora: Sequence[Corpus],
+    stores: Sequence[TokenStore],
+    folder: Path,
+    workers: int = 1,
 ) -> None:
     """The documents that some store holds out, and that no store puts to another use."""
 
@@ -27,7 +34,12 @@ def write_unread_text(
         "validation": np.setdiff1d(hashes("validation"), hashes("train")).tolist(),
     }
     kept = {*wanted["test"], *wanted["validation"]}
-    found = {n: text for corpus in corpora for n, text in _documents(corpus) if n in kept}
+
+    def held_out(shard: Documents) -> list[tuple[int, str]]:
+        return [(number, text) for number, text in _documents(shard) if number in kept]
+
+    shards = chain.from_iterable(map(shards_of, corpora))
+    found = dict(chain.from_iterable(in_parallel(held_out, shards, workers)))
     splits = {split: [_example(n, found[n]) for n in each] for split, each in wanted.items()}
     if not splits["test"]:
         raise InputError(
@@ -50,7 +62,7 @@ def write_given_text(name: str, corpus: Corpus, validation_share: float, folder:
     _write(name, {"test": test, "validation": validation}, "of its own files", folder)
 
 
-def _documents(corpus: Corpus) -> Iterable[tuple[int, str]]:
+def _documents(corpus: Documents) -> Iterable[tuple[int, str]]:
     return ((document_hash(text), text) for text in map(" ".join, corpus))
 
 

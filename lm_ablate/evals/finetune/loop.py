@@ -32,6 +32,7 @@ from lm_ablate.evals.outcome import Outcome
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.learner import Learner
 from lm_ablate.optimizers.optimization import Optimization
+from lm_ablate.training.machine import tensor_floats
 
 _ITEMS_AT_ONCE = 256
 _ITEMS_FOR_IMPORTANCE = 2048
@@ -153,6 +154,7 @@ class FineTuning:
         return outcome
 
     @torch.no_grad()
+    @tensor_floats()
     def predict(self, items: Sequence[Any]) -> Tensor:
         numbers, rows = zip(*self._read(items, self._task.predictions), strict=True)
         is_ragged = len({each.shape[1:] for each in rows}) > 1  # With a row for each word.

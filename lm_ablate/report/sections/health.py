@@ -56,6 +56,7 @@ def check_health(results: StudyResults, columns: Sequence[Column]) -> list[Flag]
         for arm in results.arms:
             findings += [*_collapsed(results, arm, info, keys), *_fine_tuning(results, arm, info)]
     findings += [f for arm in results.arms for f in _one_model(results, arm)]
+    findings += [f for arm in results.arms for f in _warned(results, arm)]
     flags = _merge(findings, [arm.name for arm in results.arms])
     return [
         *flags,
@@ -243,6 +244,17 @@ def _one_model(results: StudyResults, arm: ArmInfo) -> Iterator[_Finding]:
         advice = "The verdicts are about that model, not about the way it was trained."
         headline = "All seeds start from one pre-trained model"
         yield _Finding("one model", headline, arm.name, advice=advice)
+
+
+def _warned(results: StudyResults, arm: ArmInfo) -> Iterator[_Finding]:
+    seeds = defaultdict(set)
+    for runs in (results.pretrainings, results.measurements):
+        for run in (run for run in runs if run.arm == arm.name):
+            for text in run.provenance.warnings:
+                seeds[getattr(run, "eval", "Pre-training"), text].add(run.seed)
+    for (name, text), some in seeds.items():
+        where = wording.seed_list(sorted(some))
+        yield _Finding("warned", f"{name} gave a warning", arm.name, where, advice=text)
 
 
 def _few_groups(columns: Sequence[Column]) -> Iterator[Flag]:

@@ -2,14 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from lm_ablate.errors import InputError, require_choice
 from lm_ablate.text.reading.files import find_files, first_bytes, is_binary, is_parquet
-from lm_ablate.text.reading.formats import FORMATS, read_paragraphs
+from lm_ablate.text.reading.formats import FORMATS, Paragraphs, read_paragraphs
 from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS, split_sentences
 from lm_ablate.text.units import without_marks
 
@@ -77,19 +77,25 @@ class Corpus:
         """Each document as its sentences."""
         is_empty = True
         for file in self.files:
-            for document in self._documents_of(file):
-                if self.phrase_marks:
-                    document = without_marks(document, self.phrase_marks, file)
-                if document:
-                    is_empty = False
-                    yield document
+            for document in self.unmarked(self.documents_in(self.paragraphs_of(file)), file):
+                is_empty = False
+                yield document
         if is_empty:
-            raise InputError(
-                f"corpus.path: there is no text in {', '.join(map(str, self.files[:3]))}."
-            )
+            raise self.lack_of_text()
 
-    def _documents_of(self, file: Path) -> Iterator[list[str]]:
-        paragraphs = read_paragraphs(file, self.format, self.documents, self.field, self.encoding)
+    def lack_of_text(self) -> InputError:
+        return InputError(
+            f"corpus.path: there is no text in {', '.join(map(str, self.files[:3]))}."
+        )
+
+    def paragraphs_of(self, file: Path) -> Paragraphs:
+        return read_paragraphs(file, self.format, self.documents, self.field, self.encoding)
+
+    def unmarked(self, documents: Iterable[list[str]], file: Path) -> Iterator[list[str]]:
+        marks = self.phrase_marks
+        return filter(None, (without_marks(d, marks, file) if marks else d for d in documents))
+
+    def documents_in(self, paragraphs: Iterable[str | None]) -> Iterator[list[str]]:
         document: list[str] = []
         size = 0
         for paragraph in chain(paragraphs, [None]):

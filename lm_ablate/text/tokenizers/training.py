@@ -9,7 +9,9 @@ from collections.abc import Iterable
 import sentencepiece
 
 from lm_ablate.errors import InputError, require_choice
+from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS
+from lm_ablate.text.reading.shards import Documents, in_parallel, shards_of
 from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, Tokenizer
 from lm_ablate.text.tokenizers.words import WordTokenizer
 
@@ -24,6 +26,7 @@ def train_tokenizer(
     algorithm: str = "unigram",
     lowercase: bool = True,
     sample_chars: int = 10_000_000,
+    workers: int = 1,
 ) -> Tokenizer:
     """A small corpus may yield fewer pieces than `vocab_size`; size models from the result."""
     require_choice("tokenizer.algorithm", algorithm, ("unigram", "bpe", "word"))
@@ -31,7 +34,7 @@ def train_tokenizer(
         raise InputError(f"tokenizer.vocab_size is {vocab_size}; the least is {MIN_VOCAB_SIZE}.")
     if sample_chars < 1:
         raise InputError(f"tokenizer.sample_chars is {sample_chars}; the least is 1.")
-    sample = sample_sentences(documents, sample_chars)
+    sample = sample_sentences(documents, sample_chars, workers)
     if not any(character.isalnum() for sentence in sample for character in sentence):
         raise InputError("The corpus has no letters or digits to train a tokenizer on.")
     if algorithm == "word":
@@ -59,20 +62,26 @@ def train_tokenizer(
     return SentencePieceTokenizer(model.getvalue())
 
 
-def sample_sentences(documents: Iterable[list[str]], chars: int) -> list[str]:
+def sample_sentences(documents: Iterable[list[str]], chars: int, workers: int = 1) -> list[str]:
     """The distinct sentences with the lowest hashes, which the order of files cannot change."""
     kept: set[tuple[int, str]] = set()
     size, ceiling = 0, 2**32
-    for document in documents:
-        for sentence in document:
-            if (rank := zlib.crc32(sentence.encode())) <= ceiling:
-                kept.add((rank, sentence))
-                size += len(sentence)
+    is_in_files = isinstance(documents, Corpus)
+    shards = shards_of(documents) if is_in_files else ([each] for each in documents)
+    for ranked in in_parallel(_ranked, ((shard, ceiling) for shard in shards), workers):
+        kept.update(ranked)
+        size += sum(len(sentence) for _, sentence in ranked)
         if size > 2 * chars:
             lowest = _lowest(kept, chars)
             ceiling = lowest[-1][0] if len(lowest) < len(kept) else ceiling
             kept, size = set(lowest), chars
     return [sentence for _, sentence in _lowest(kept, chars)]
+
+
+def _ranked(item: tuple[Documents, int]) -> list[tuple[int, str]]:
+    documents, ceiling = item
+    ranked = ((zlib.crc32(each.encode()), each) for document in documents for each in document)
+    return [pair for pair in ranked if pair[0] <= ceiling]
 
 
 def _lowest(ranked: set[tuple[int, str]], chars: int) -> list[tuple[int, str]]:

@@ -1,6 +1,8 @@
 """Stopping on a signal, at a point from which the run can go on."""
 
+import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -29,6 +31,36 @@ def stop_at_once_on_signals() -> None:
 def ignore_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def signals_held_back() -> Iterator[None]:
+    """A process that starts in here holds them back too, until it has handlers of its own."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def stop_only_for_the_parent(*_: object) -> None:
+    """For a helper that started under `signals_held_back`.
+
+    A scheduler signals every process of a job, and the one that saves still needs its helpers.
+    """
+
+    def wait_for_the_parent() -> None:
+        parent = os.getppid()
+        while os.getppid() == parent:  # Else it was killed.
+            if (received := signal.sigtimedwait(STOP_SIGNALS, 1)) and received.si_pid == parent:
+                break
+        os._exit(0)
+
+    if hasattr(signal, "sigtimedwait"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=wait_for_the_parent, daemon=True).start()
+    else:  # macOS cannot tell who sent one.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 class StopRequest:

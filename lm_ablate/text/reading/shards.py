@@ -1,0 +1,104 @@
+"""A corpus in pieces that several processes can work on. Joined, they are the same documents.
+
+One process decodes the files, which is a small part of the work, and cuts at documents' ends.
+"""
+
+import multiprocessing
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, takewhile
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lm_ablate.stopping import signals_held_back, stop_only_for_the_parent
+from lm_ablate.text.reading.corpus import Corpus
+
+Documents = Iterable[list[str]]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+SHARD_CHARS = 2_000_000
+_task: Callable[[Any], Any]  # A worker's, which it inherits.
+
+
+@dataclass
+class Shard:
+    corpus: Corpus  # With only the file that it is from.
+    paragraphs: list[str | None] = field(default_factory=list)
+    documents: list[list[str]] = field(default_factory=list)  # In their place, if already cut.
+
+    def __iter__(self) -> Iterator[list[str]]:
+        documents = self.documents or self.corpus.documents_in(self.paragraphs)
+        return self.corpus.unmarked(documents, self.corpus.files[0])
+
+
+def shards_of(documents: Documents) -> Iterator[Documents]:
+    """Documents that come from no files stay in one piece."""
+    if not isinstance(documents, Corpus):
+        yield documents
+        return
+    has_text = False
+    for file in documents.files:
+        for shard in _shards_of_file(replace(documents, files=[file]), file):
+            has_text = has_text or any(shard)
+            yield shard
+    if not has_text:
+        raise documents.lack_of_text()
+
+
+def _shards_of_file(corpus: Corpus, file: Path) -> Iterator[Shard]:
+    held: list[str | None] = []
+    size, paragraphs = 0, corpus.paragraphs_of(file)
+    for paragraph in paragraphs:
+        held.append(paragraph)
+        size += len(paragraph or "") + 1
+        if size > 2 * SHARD_CHARS and paragraph is not None:
+            # Where a long text is cut depends on its sentences, so they must be found here.
+            rest = takewhile(lambda each: each is not None, paragraphs)
+            yield from _bundles(corpus, corpus.documents_in(chain(held, rest)))
+            held, size = [], 0
+        elif size > SHARD_CHARS and paragraph is None:
+            yield Shard(corpus, held)
+            held, size = [], 0
+    if held:
+        yield Shard(corpus, held)
+
+
+def _bundles(corpus: Corpus, documents: Iterator[list[str]]) -> Iterator[Shard]:
+    while some := list(islice(documents, max(SHARD_CHARS // corpus.document_chars, 1))):
+        yield Shard(corpus, documents=some)
+
+
+def in_parallel(
+    task: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result]:
+    """`map`, which takes only a few items ahead. They must be picklable, but `task` need not."""
+    items = iter(items)
+    first = list(islice(items, 2 if workers > 1 else 0))
+    if len(first) < 2 or sys.platform != "linux":
+        yield from map(task, chain(first, items))
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _begin, (task,))
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in chain(first, items):
+            with signals_held_back():
+                pending.append(pool.submit(_work_on, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _begin(task: Callable[[Any], Any]) -> None:
+    global _task
+    _task = task
+    stop_only_for_the_parent()
+
+
+def _work_on(item: Any) -> Any:
+    return _task(item)

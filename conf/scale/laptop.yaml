@@ -15,7 +15,8 @@ train:
   cooldown: 0.5
   echo: 60
 trainer: {validations: 8, validation_tokens: 8192}
-finetune: {length: 128, batch: 32, epochs: 2, rate: 2.0e-4}
+# Muon leaves larger weights, which `tiny`'s rate hardly moves.
+finetune: {length: 128, batch: 32, epochs: 2, rate: [5.0e-4, 2.0e-3]}
 evals:
   heldout: {tokens: 100000}
   cloze: {passages: 3000, length: 64}
@@ -25,4 +26,4 @@ evals:
   lambada: {test_examples: 2000}
   zorro: {test_examples: 2300}
   ner: {batch: 16, steps: 700, rate: [4.0e-4, 1.2e-3, 3.6e-3]}
-  sst2: {epochs: 1, rate: 3.0e-4} # Its phrases repeat each sentence many times over.
+  sst2: {epochs: 1} # Its phrases repeat each sentence many times over.

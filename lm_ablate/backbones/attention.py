@@ -12,10 +12,11 @@ from torch import Tensor
 from lm_ablate.backbones.base import Problem
 from lm_ablate.backbones.cache import Earlier, KeyValueCache
 from lm_ablate.backbones.positions import Rotation
-from lm_ablate.kernels.attention import Relative, tiled_attention
+from lm_ablate.kernels.attention import Pattern, Relative, fused_attention
 from lm_ablate.kernels.choice import fast_on_cpu
 from lm_ablate.kernels.projections import Biases, Weights, joint_projections
-from lm_ablate.kernels.tiles import Tiling
+
+_MOST_KEYS = 1024  # Beyond it, torch's kernel is used where it can be, since it stores no weights.
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Visibility:
     allowed: Tensor | None = None  # (B or 1, 1, Q, K); None if `causal` says it all.
     causal: bool = False
     blind: Tensor | None = None  # (B, 1, Q, 1), true for rows that see no key
-    tiling: Tiling | None = None  # The CPU kernel's view of the same, once it has run.
+    pattern: Pattern | None = None  # The CPU kernel's view of the same, once it has run.
     local: "Visibility | None" = None  # For the layers that keep to a window.
     penalty: Tensor | None = None  # (B or 1, H, Q, K), added to the scores.
     rotations: tuple[Rotation, Rotation] | None = None  # Of the queries, and of the keys.
@@ -119,14 +120,13 @@ def attend(
 ) -> Tensor:
     """(B, Q, H * head width)"""
     is_in_order = view.penalty is None and (relative is None or relative.placing.keys is None)
-    if is_in_order and fast_on_cpu(query) and (dropout or relative):
-        if view.tiling is None:
-            placing = relative.placing if relative else None
-            view.tiling = Tiling(query, key.shape[2], view.content, view.mask(query), placing)
-        mixed = tiled_attention(query, key, value, view.tiling, dropout, relative)
-    elif (
-        relative is None and view.penalty is None
-    ):  # Without a mask, this reaches the flash kernels.
+    if is_in_order and fast_on_cpu(query) and (dropout or relative or key.shape[2] <= _MOST_KEYS):
+        view.pattern = view.pattern or Pattern(
+            view.mask(query), relative.placing if relative else None
+        )
+        mixed = fused_attention(query, key, value, view.pattern, dropout, relative)
+    elif relative is None and view.penalty is None:
+        # Without a mask, this reaches the flash kernels.
         mixed = F.scaled_dot_product_attention(
             query, key, value, view.allowed, dropout, view.causal
         )
@@ -148,9 +148,12 @@ def relative_scores(query: Tensor, relative: Relative, keys: int) -> Tensor:
     first, own_segment, key_segments, places = relative.placing
     index = first + (torch.arange(keys, device=first.device) if places is None else places)
     scores = by_distance.gather(-1, index.expand(-1, by_distance.shape[1], -1, -1))
-    if relative.shift is None:
+    if relative.gap is None:
         return scores
-    return scores + relative.shift * (own_segment != key_segments)
+    heads, gap = query.shape[1], relative.gap[0, :, 0]
+    one_row_a_head = torch.eye(heads, device=gap.device)[..., None] * gap[:, :-1]
+    shift = F.linear(query.transpose(1, 2).flatten(2), one_row_a_head.flatten(1), gap[:, -1])
+    return scores + split_heads(shift, heads) * (own_segment != key_segments)
 
 
 def project(
@@ -160,7 +163,7 @@ def project(
     if isinstance(memory, KeyValueCache):
         query, key, value = project(rows, content, None, weights, biases)
         return query, *memory.extend(key, value)
-    if fast_on_cpu(rows):
+    if all(fast_on_cpu(each) for each in (rows, content, memory) if each is not None):
         return joint_projections(rows, content, memory, weights, biases)
     context = content if memory is None else torch.cat([memory, content], 1)
     query, key, value = map(F.linear, (rows, context, context), weights, biases)

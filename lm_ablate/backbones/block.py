@@ -13,6 +13,8 @@ from lm_ablate.errors import require_choice
 from lm_ablate.kernels.choice import fast_on_cpu
 from lm_ablate.kernels.dropout import Dropout
 from lm_ablate.kernels.feed_forward import gelu_block
+from lm_ablate.kernels.linear import Linear
+from lm_ablate.kernels.norm import add_and_norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": partial(F.gelu, approximate="tanh"),  # The form in BERT's, GPT-2's and XLNet's code.
@@ -65,11 +67,11 @@ class FeedForward(nn.Module):
     ) -> None:
         super().__init__()
         require_choice("backbone.activation", activation, ACTIVATIONS)
-        self.expand = nn.Linear(width, inner, bias)
-        self.linear = nn.Linear(width, inner, bias) if gated else None  # What the activation gates.
+        self.expand = Linear(width, inner, bias)
+        self.linear = Linear(width, inner, bias) if gated else None  # What the activation gates.
         self.activation = activation
         self.dropout = None if dropout is None else Dropout(dropout)
-        self.contract = nn.Linear(inner, width, bias)
+        self.contract = Linear(inner, width, bias)
         self._has_kernel = activation == "gelu" and bias and not gated
 
     def forward(self, states: Tensor) -> Tensor:
@@ -113,8 +115,9 @@ class Block(nn.Module):
             memory = self.attention_norm(memory) if isinstance(memory, Tensor) else memory
             rows = add(rows, self.attend(normed, content, memory, view))
             return add(rows, self.feed_forward(self.feed_forward_norm(rows)))
-        rows = self.attention_norm(add(rows, self.attend(rows, content, memory, view)))
-        return self.feed_forward_norm(add(rows, self.feed_forward(rows)))
+        mixed = self.attend(rows, content, memory, view)
+        rows = add_and_norm(rows, mixed, self.dropout, self.attention_norm)
+        return add_and_norm(rows, self.feed_forward(rows), self.dropout, self.feed_forward_norm)
 
 
 def normed(heads: Tensor, norm: nn.Module | None) -> Tensor:

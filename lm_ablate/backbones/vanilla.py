@@ -23,6 +23,7 @@ from lm_ablate.backbones.positions import ROPE_BASE, Rotation, alibi_scores
 from lm_ablate.backbones.transformer import Transformer
 from lm_ablate.errors import InputError, require_choice
 from lm_ablate.kernels.dropout import Dropout
+from lm_ablate.kernels.linear import Linear
 
 VARIANTS = ("bert", "gpt2", "modernbert")
 
@@ -192,7 +193,7 @@ class VanillaLayer(Block):
         width, shared = design.width, design.width // design.heads * kv_heads
         self.kv_heads = kv_heads
         self.query, self.key, self.value, self.output = (
-            nn.Linear(width, size, design.bias) for size in (width, shared, shared, width)
+            Linear(width, size, design.bias) for size in (width, shared, shared, width)
         )
         self.complete(design, drops_inside=False)
 

@@ -24,9 +24,9 @@ from lm_ablate.backbones.block import Block, Design, normed
 from lm_ablate.backbones.cache import Earlier
 from lm_ablate.backbones.transformer import Transformer
 from lm_ablate.errors import InputError
-from lm_ablate.kernels.attention import Relative
+from lm_ablate.kernels.attention import Placing, Relative
 from lm_ablate.kernels.dropout import Dropout
-from lm_ablate.kernels.tiles import Placing
+from lm_ablate.kernels.linear import Linear
 
 
 @dataclass
@@ -139,7 +139,7 @@ class RelativeLayer(Block):
         super().__init__()
         width, heads = design.width, design.heads
         self.query, self.key, self.value, self.distance, self.output = (
-            nn.Linear(width, width, bias=False) for _ in range(5)
+            Linear(width, width, bias=False) for _ in range(5)
         )
         # The paper's u, v and b: what a query asks of content, distance and segment regardless.
         self.content_bias, self.distance_bias, self.segment_bias = (
@@ -162,22 +162,21 @@ class RelativeLayer(Block):
             split_heads(value, self.heads),
             view.visibility.for_layer(self.is_local),
             self.dropout.probability,
-            self.relative_terms(query, view),
+            self.relative_terms(view),
         )
         return self.output(mixed)
 
-    def relative_terms(self, query: Tensor, view: RelativeView) -> Relative:
-        """`query` is (B, Q, D), and holds the content bias, which the other terms take back out."""
+    def relative_terms(self, view: RelativeView) -> Relative:
+        """The queries hold the content bias, which these terms take back out."""
         scale = self.content_bias.shape[1] ** -0.5
         table = split_heads(self.distance(view.encodings * scale), self.heads)
         if view.directions is not None:
             table = table.index_select(0, view.directions)
-        shift = None
+        gap = None
         if view.placing.own_segment is not None:
             # Softmax ignores a constant, so only the gap between the two segment keys matters.
             gap = (self.segment_keys[1] - self.segment_keys[0]) * scale
-            constant = ((self.segment_bias - self.content_bias) * gap).sum(1)
-            one_row_a_head = torch.eye(self.heads, device=gap.device)[..., None] * gap
-            shift = split_heads(F.linear(query, one_row_a_head.flatten(1), constant), self.heads)
+            constant = ((self.segment_bias - self.content_bias) * gap).sum(1, keepdim=True)
+            gap = torch.cat([gap, constant], 1)[None, :, None]
         offset = (self.distance_bias - self.content_bias)[None, :, None]
-        return Relative(offset, table, shift, view.placing)
+        return Relative(offset, table, gap, view.placing)

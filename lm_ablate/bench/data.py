@@ -38,12 +38,14 @@ def bench_batches() -> dict[str, Any]:
     return {"shape": "base", "objective": "plm", "tokens_per_second": rate, "ratio": None}
 
 
-def bench_corpus(paths: list[str]) -> dict[str, Any]:
+def bench_corpus(paths: list[str], workers: int) -> dict[str, Any]:
     """From files to a finished store, beside SentencePiece on the same sentences in memory."""
     corpus = Corpus(find_corpus_files(paths))
     tokenizer = train_tokenizer(corpus, sample_chars=1_000_000)
     assert isinstance(tokenizer, SentencePieceTokenizer)
-    processor = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model, num_threads=1)
+    processor = sentencepiece.SentencePieceProcessor(
+        model_proto=tokenizer.model, num_threads=workers
+    )
     documents, peer_seconds = iter(corpus), 0.0
     while some := list(islice(documents, _DOCUMENTS_AT_ONCE)):
         sentences = [sentence for document in some for sentence in document]
@@ -52,7 +54,7 @@ def bench_corpus(paths: list[str]) -> dict[str, Any]:
         peer_seconds += time.perf_counter() - start
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        tokens = len(build_store(corpus, tokenizer, Path(folder)).tokens)
+        tokens = len(build_store(corpus, tokenizer, Path(folder), workers=workers).tokens)
         seconds = time.perf_counter() - start
     rates = {"tokens_per_second": tokens / seconds, "peer_tokens_per_second": tokens / peer_seconds}
     return {"shape": "corpus", "objective": None, "ratio": peer_seconds / seconds} | rates

@@ -8,53 +8,51 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
-from lm_ablate.bench.turns import Turns, require, time_in_turns
+from lm_ablate.bench.cases import fit_briefly
+from lm_ablate.bench.turns import Turns, best_peer, peers_of, require, time_in_turns
 from lm_ablate.evals.data.examples import TaskFolder
 from lm_ablate.evals.data.tasks import prepare_task
 from lm_ablate.evals.finetune.loop import FineTuning
 from lm_ablate.evals.options import ClassificationOptions
 from lm_ablate.hf.importing import from_transformers
 from lm_ablate.hf.library import quiet_transformers
-from lm_ablate.training.fit import fit
-from lm_ablate.training.schedule import Runner, Schedule
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 _BATCH, _RATE, _LENGTH = 32, 2e-4, 128
 
 
-def bench_finetuning(path: str, threads: int) -> dict[str, Any]:
+def bench_finetuning(path: str, threads: int, precision: str, compiles: bool) -> dict[str, Any]:
     model = from_transformers(MODEL)
     options = ClassificationOptions(kind="classification", path=path, length=_LENGTH, batch=_BATCH)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         prepare_task("sst2", "classification", options, folder)
-        rivals = {
-            "ours": partial(_train_ours, model, options, folder),
-            "peer": partial(_train_peer, folder),
-        }
+        rivals = peers_of(partial(_train_peer, folder, precision), compiles)
+        rivals["ours"] = partial(_train_ours, model, options, folder, precision)
         timings = time_in_turns(rivals, Turns(warm_up=5, rounds=9, steps=50, threads=threads))
         texts = [example.texts[0] for example in TaskFolder(folder).examples("train")]
-    ours, peer = require(timings["ours"]), require(timings["peer"])
+    ours, (mode, peer) = require(timings["ours"]), best_peer(timings)
     tokens = _BATCH * (2 + sum(map(len, model.tokenizer.encode_batch(texts))) / len(texts))
-    peaks = {"peak_bytes": ours.peak_bytes, "peer_peak_bytes": peer.peak_bytes}
+    peaks = {"peak_bytes": ours.peak_bytes, "peer_peak_bytes": peer.peak_bytes, "peer_mode": mode}
     return {"shape": "BERT-Tiny", "objective": "sst2"} | ours.beside(peer, tokens) | peaks
 
 
 def _train_ours(
-    model: Any, options: Any, folder: Path, steps: int, after_step: Callable[[], None]
+    model: Any,
+    options: Any,
+    folder: Path,
+    precision: str,
+    steps: int,
+    after_step: Callable[[], None],
 ) -> None:
     options.steps, options.rate = steps, _RATE
     finetuning = FineTuning(model, options, folder, seed=0)
-    schedule = Schedule(steps, points=1, milestones=dict.fromkeys(range(1, steps + 1), after_step))
-    fit(
-        finetuning.module,
-        finetuning.loader,
-        schedule,
-        Runner(folder / "ours", checkpoint_minutes=1e9),
-    )
+    fit_briefly(finetuning.module, finetuning.loader, steps, after_step, precision)
 
 
-def _train_peer(folder: Path, steps: int, after_step: Callable[[], None]) -> None:
+def _train_peer(
+    folder: Path, precision: str, steps: int, after_step: Callable[[], None], compiled: bool
+) -> None:
     """With texts encoded beforehand, batches grouped by length, SDPA and fused AdamW."""
     examples = TaskFolder(folder).examples("train")
     with quiet_transformers() as transformers, redirect_stdout(StringIO()):
@@ -77,6 +75,8 @@ def _train_peer(folder: Path, steps: int, after_step: Callable[[], None]) -> Non
             optim="adamw_torch_fused",
             train_sampling_strategy="group_by_length",
             use_cpu=True,
+            bf16=precision == "bf16",
+            torch_compile=compiled,
             save_strategy="no",
             logging_strategy="no",
             report_to="none",

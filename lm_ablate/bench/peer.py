@@ -1,38 +1,44 @@
 """transformers' models in a bare training loop, with their best settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from lm_ablate.backbones.base import Problem
-from lm_ablate.bench.cases import DROPOUT, RATE, Case, our_data, our_model
+from lm_ablate.bench.cases import RATE, Case, Shape, our_data, our_model
 from lm_ablate.hf.library import quiet_transformers
+from lm_ablate.optimizers.optimization import optimizer_class
 
 _GELU = "gelu_pytorch_tanh"  # Our function, as one kernel. GPT-2's default spells it out in Python.
 _IGNORED = -100
 _BATCHES = 4
 
 
+def xlnet_config(transformers: Any, shape: Shape, dropout: float) -> Any:
+    """This model has no SDPA."""
+    return transformers.XLNetConfig(
+        vocab_size=shape.vocabulary,
+        d_model=shape.width,
+        n_layer=shape.layers,
+        n_head=shape.heads,
+        d_inner=4 * shape.width,
+        ff_activation=_GELU,
+        dropout=dropout,
+        mem_len=shape.memory,
+        reuse_len=None if shape.backbone else shape.length // 2,
+    )
+
+
 def peer_model(case: Case) -> Any:
     shape = case.shape
     with quiet_transformers() as transformers:
-        if case.objective == "plm":  # This model has no SDPA.
-            return transformers.XLNetLMHeadModel(
-                transformers.XLNetConfig(
-                    vocab_size=shape.vocabulary,
-                    d_model=shape.width,
-                    n_layer=shape.layers,
-                    n_head=shape.heads,
-                    d_inner=4 * shape.width,
-                    ff_activation=_GELU,
-                    dropout=DROPOUT,
-                    mem_len=shape.memory,
-                    reuse_len=shape.length // 2,
-                    use_mems_train=True,
-                )
-            )
+        if case.is_relative:
+            config = xlnet_config(transformers, shape, shape.dropout)
+            config.use_mems_train = True
+            return transformers.XLNetLMHeadModel(config)
         shared = {
             "vocab_size": shape.vocabulary,
             "hidden_size": shape.width,
@@ -42,6 +48,16 @@ def peer_model(case: Case) -> Any:
             "attn_implementation": "sdpa",
             "use_cache": False,
         }
+        if shape.backbone == "modern":  # The same products. Its norms also take out the mean.
+            special = ("pad", "bos", "eos", "cls", "sep")
+            config = transformers.ModernBertConfig(
+                intermediate_size=8 * round(shape.width / 3),
+                hidden_activation="silu",
+                layer_types=["full_attention"] * shape.layers,
+                sparse_prediction=True,
+                **shared | {f"{name}_token_id": None for name in special},
+            )
+            return transformers.ModernBertForMaskedLM(config)
         # The dropout rates of both default to ours.
         if case.objective == "mlm":
             config = transformers.BertConfig(
@@ -54,22 +70,27 @@ def peer_model(case: Case) -> Any:
         return model
 
 
-def peer_inputs(problem: Problem, objective: str) -> dict[str, Any]:
+def peer_inputs(problem: Problem, case: Case) -> dict[str, Any]:
     """The same problem, in transformers' terms."""
-    inputs = {"input_ids": problem.tokens}
-    if objective == "ar":
+    inputs, (batch, length) = {"input_ids": problem.tokens}, problem.tokens.shape
+    if problem.segments is not None:
+        inputs["token_type_ids"] = problem.segments
+    if case.objective == "ar" and not case.is_relative:
         return inputs | {"labels": problem.tokens}
-    assert problem.read is not None and problem.labels is not None and problem.segments is not None
-    inputs["token_type_ids"] = problem.segments
-    if objective == "mlm":
-        labels = torch.full_like(problem.tokens, _IGNORED).scatter(1, problem.read, problem.labels)
+    assert problem.labels is not None and problem.weights is not None
+    labels = problem.labels.masked_fill(problem.weights == 0, _IGNORED)
+    if problem.read is not None and case.objective != "plm":
+        labels = torch.full_like(problem.tokens, _IGNORED).scatter(1, problem.read, labels)
+    if case.objective == "ar":
+        inputs["perm_mask"] = torch.ones(batch, length, length, device=case.device).triu(1)
+    if case.objective != "plm":
         return inputs | {"labels": labels}
-    assert problem.ranks is not None
+    assert problem.ranks is not None and problem.read is not None
     is_target = torch.zeros_like(problem.ranks).scatter(1, problem.read, 1)
     hidden = problem.ranks[:, None] > (problem.ranks - is_target)[..., None]
-    mapping = F.one_hot(problem.read, problem.tokens.shape[1])
+    mapping = F.one_hot(problem.read, length)
     return inputs | {
-        "labels": problem.labels,
+        "labels": labels,
         "perm_mask": hidden.float(),
         "target_mapping": mapping.float(),
     }
@@ -82,19 +103,43 @@ def train_peer(case: Case, steps: int, after_step: Callable[[], None], compiled:
         poser = our_model(case)
     poser.adopt(data.tokenizer, data.layout)
     problems = (poser.problem_for(data.lanes.window(step)) for step in range(_BATCHES))
-    batches = [peer_inputs(problem.to(case.device), case.objective) for problem in problems]
-
-    model = peer_model(case).to(case.device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, eps=1e-6, fused=True)
+    batches = [peer_inputs(problem.to(case.device), case) for problem in problems]
+    model = peer_model(case).to(case.device)
+    if case.is_relative:  # Full from the start, so that one graph serves.
+        size = case.shape.memory, case.shape.batch, case.shape.width
+        batches[0]["mems"] = [
+            torch.zeros(size, device=case.device) for _ in model.transformer.layer
+        ]
     forward = torch.compile(model, dynamic=False) if compiled else model
+    optimizer = _optimizer(model, case.shape.optimizer)
+    bare_loop(forward, optimizer, islice(cycle(batches), steps), case.precision, after_step)
+
+
+def bare_loop(
+    model: Any,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterable[dict[str, Any]],
+    precision: str,
+    after_step: Callable[[], None],
+) -> None:
+    model.train()
     memory: dict[str, Any] = {}
-    for step in range(steps):
-        with torch.autocast(case.device.type, torch.bfloat16, enabled=case.precision == "bf16"):
-            output = forward(**batches[step % _BATCHES], **memory)
-        loss, memory = output.loss, {"mems": output.mems} if case.objective == "plm" else {}
+    for batch in batches:
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):
+            output = model(**batch | memory)
+        loss, memory = output.loss, {"mems": list(output.mems)} if output.get("mems") else {}
         del output  # Else its logits would count towards the peak of the backward pass.
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         after_step()
+
+
+def _optimizer(model: Any, name: str) -> torch.optim.Optimizer:
+    """It gets our Muon, since torch's iterates in bf16, which many processors lack. Muon takes
+    only the feed-forward matrices, as XLNet keeps the others by heads. That flatters the peer."""
+    hidden = {p for n, p in model.named_parameters() if ".ff.layer_" in n and p.ndim == 2}
+    groups = [{"params": [p for p in model.parameters() if p not in hidden]}]
+    groups += [{"params": list(hidden), "hidden": True}] * bool(hidden)  # type: ignore[dict-item]
+    return optimizer_class(name)(groups, RATE, eps=1e-6, fused=True)

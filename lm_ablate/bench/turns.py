@@ -4,6 +4,7 @@ Turns expose them to the same drift in the machine's speed. Separate processes k
 allocators and their peaks of memory apart.
 """
 
+import logging
 import multiprocessing
 import resource
 import sys
@@ -11,6 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -22,6 +24,7 @@ from lm_ablate.training.machine import clock, configure_process, hoard_memory
 
 # Takes a number of steps, and a function to call after each.
 Work = Callable[[int, Callable[[], None]], Any]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,21 @@ def require(timing: Timing | str) -> Timing:
     if isinstance(timing, str):
         raise BenchmarkFailed(timing)
     return timing
+
+
+def peers_of(train: Callable[..., Any], compiles: bool) -> dict[str, Work]:
+    modes = {"eager": False} | ({"compiled": True} if compiles else {})
+    return {name: partial(train, compiled=compiled) for name, compiled in modes.items()}
+
+
+def best_peer(timings: Mapping[str, Timing | str]) -> tuple[str, Timing]:
+    """The faster of `peers_of`. A machine may lack the compiler."""
+    if isinstance(compiled := timings.get("compiled"), str):
+        log.warning("The peer could not be compiled: %s", compiled.strip().splitlines()[-1])
+    eager = require(timings["eager"])
+    if isinstance(compiled, Timing) and compiled.typical < eager.typical:
+        return "compiled", compiled
+    return "eager", eager
 
 
 def time_in_turns(rivals: Mapping[str, Work], turns: Turns) -> dict[str, Timing | str]:

@@ -175,15 +175,18 @@ def _add_bench(add: Adder) -> None:
         "what",
         nargs="?",
         default="steps",
-        choices=["steps", "batches", "corpus", "finetune", "vectors"],
+        choices=["steps", "batches", "corpus", "finetune", "spans", "vectors"],
         help="pre-training steps (the default), building batches, preparing a corpus, "
-        "fine-tuning BERT-Tiny, or training word vectors",
+        "fine-tuning BERT-Tiny on SST-2 or `tiny` on SQuAD, or training word vectors",
     )
-    bench.add_argument("paths", nargs="*", metavar="PATH", help="the corpus, or SST-2's folder")
-    for flag, choices in (("--shape", ["narrow", "base"]), ("--objective", ["plm", "mlm", "ar"])):
+    bench.add_argument("paths", nargs="*", metavar="PATH", help="the corpus, or the task's folder")
+    shapes = ["narrow", "base", "tiny", "laptop", "modern"]
+    for flag, choices in (("--shape", shapes), ("--objective", ["plm", "mlm", "ar"])):
         bench.add_argument(flag, nargs="+", choices=choices, default=choices, help="default: all")
     bench.add_argument("--pairs", help="for `vectors`: the file of rated word pairs")
     bench.add_argument("--passes", type=int, default=1, help="for `vectors` (default: 1)")
     bench.add_argument("--threads", type=int, default=1, help="for each side (default: 1)")
     bench.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto")
+    bench.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 on a GPU only")
+    bench.add_argument("--eager", action="store_true", help="do not try the peer compiled too")
     bench.add_argument("--json", action="store_true", help="print a list of objects")

@@ -13,6 +13,7 @@ import torch
 from lm_ablate.bench.cases import SHAPES
 from lm_ablate.bench.data import bench_batches, bench_corpus
 from lm_ablate.bench.finetuning import bench_finetuning
+from lm_ablate.bench.spans import bench_spans
 from lm_ablate.bench.steps import bench_steps
 from lm_ablate.bench.vectors import bench_vectors
 from lm_ablate.errors import InputError
@@ -28,6 +29,7 @@ _COLUMNS = {
     "ratio": ("ratio", "{:.2f}"),
     "ratio_low": ("least", "{:.2f}"),
     "ratio_high": ("most", "{:.2f}"),
+    "peer_mode": ("peer is", "{}"),
     "spearman": ("Spearman", "{:.3f}"),
     "coverage": ("coverage", "{:.1f}%"),
     "utilisation": ("utilisation", "{:.0%}"),
@@ -44,7 +46,7 @@ def run_benchmark(options: argparse.Namespace) -> None:
         raise InputError("--threads and --passes must be at least 1.")
     if bool(pairs) != (what == "vectors"):
         raise InputError("`bench vectors`, and no other, needs --pairs FILE.")
-    if bool(paths) != (what in ("corpus", "finetune", "vectors")):
+    if bool(paths) != (what in ("corpus", "finetune", "spans", "vectors")):
         raise InputError(f"`bench {what}` takes {'no' if paths else 'a'} path.")
     has_gpu = count_gpus() > 0
     if options.device == "gpu" and not has_gpu:
@@ -62,14 +64,16 @@ def run_benchmark(options: argparse.Namespace) -> None:
 
 def _rows(options: argparse.Namespace, gpu: bool) -> Iterable[dict[str, Any]]:
     what, paths, threads = options.what, options.paths, options.threads
+    precision, compiles = options.precision or ("bf16" if gpu else "fp32"), not options.eager
     if what == "steps":
         shapes = {name: SHAPES[name] for name in options.shape}
-        return bench_steps(shapes, options.objective, threads, gpu)
+        return bench_steps(shapes, options.objective, threads, gpu, precision, compiles)
     if what == "vectors":
         return bench_vectors(paths, options.pairs, options.passes, threads)
-    if what == "finetune":
-        return [bench_finetuning(paths[0], threads)]
-    return [bench_corpus(paths) if what == "corpus" else bench_batches()]
+    if what in ("finetune", "spans"):
+        bench = bench_spans if what == "spans" else bench_finetuning
+        return [bench(paths[0], threads, precision, compiles) | {"precision": precision}]
+    return [bench_corpus(paths, threads) if what == "corpus" else bench_batches()]
 
 
 def _printed(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

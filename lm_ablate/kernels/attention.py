@@ -1,4 +1,4 @@
-"""Attention tile by tile, with dropout and Transformer-XL's relative scores.
+"""Attention in one call, with dropout and Transformer-XL's relative scores.
 
 torch's fused CPU kernel takes neither dropout nor a bias that needs a gradient, and its fallback
 sends every score through memory a dozen times.
@@ -9,111 +9,133 @@ Shapes: B rows, H heads, Q queries, K keys, R distances, d head width.
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lm_ablate.kernels.native import Noise, call
-from lm_ablate.kernels.tiles import Placing, Tiling
+from lm_ablate.kernels.choice import is_half
+from lm_ablate.kernels.native import Attention, Lines, Noise, Terms, call
+
+_LANES = 16  # The most that the C code reads at once.
+
+
+class Placing(NamedTuple):
+    """Where queries and keys stand, for relative scores."""
+
+    # (B, 1, Q, 1): the table's row for key 0. It rises by one with each key, so the table runs
+    # from the largest distance down.
+    first: Tensor
+    own_segment: Tensor | None  # (B, 1, Q, 1), int32
+    key_segments: Tensor | None  # (B, 1, 1, K), int32
+    keys: Tensor | None = None  # (B, 1, 1, K) in place of 0, 1, 2, ..., which the kernel needs.
 
 
 class Relative(NamedTuple):
     """The score of query i and key j gains `(query[i] + offset) . table[first[i] + j]`, and
-    `shift[i]` if their segments differ. `table` and `shift` are scaled already."""
+    `[query[i], 1] . gap` if their segments differ. `table` and `gap` are scaled already."""
 
     offset: Tensor  # (1, H, 1, d)
     table: Tensor  # (B or 1, H, R, d)
-    shift: Tensor | None  # (B, H, Q, 1)
+    gap: Tensor | None  # (1, H, 1, d + 1)
     placing: Placing
 
 
-def tiled_attention(
+class Pattern:
+    """Who sees whom and from how far, as the C code reads it. The layers share one."""
+
+    def __init__(self, allowed: Tensor | None, placing: Placing | None) -> None:
+        """`allowed` is (B or 1, 1, Q, K). Every query must see some key."""
+        first, own_segment, key_segments = placing[:3] if placing else (None, None, None)
+        self.tensors = _padded(allowed), first, own_segment, _padded(key_segments)
+        self.lines = [_lines(each) for each in self.tensors]
+        self.first_rows = [int(each) for each in first.aminmax()] if first is not None else [0, 0]
+
+
+def fused_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    tiling: Tiling,
+    pattern: Pattern,
     dropout: float,
     relative: Relative | None,
 ) -> Tensor:
-    """(B, H, Q, d), laid out like `query`. Every query must see some key."""
-    terms = relative[:3] if relative else (None, None, None)
-    noise = Noise.draw(dropout)
-    return _Attention.apply(query, key, value, *terms, tiling, noise, torch.is_grad_enabled())
+    """(B, H, Q, d), laid out like `query`."""
+    batch, heads, count, width = query.shape
+    keys, (least, most) = key.shape[2], pattern.first_rows
+    is_in_table = relative is None or 0 <= least <= most <= relative.table.shape[2] - keys
+    if not (key.shape == value.shape == (batch, heads, keys, width) and is_in_table):
+        raise ValueError("The queries, keys, values and distances do not fit together.")
+    if pattern.tensors[0] is not None:
+        pattern.tensors[0].expand(batch, heads, count, keys + _LANES)  # Raises if it cannot.
+    terms = map(_readable, (query, key, value, *(relative[:3] if relative else [None] * 3)))
+    return _Attention.apply(*terms, pattern, Noise.draw(dropout), torch.is_grad_enabled())
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        query, key, value, offset, table, shift, tiling, noise, saves = arguments
-        scale, mixed, saved = query.shape[-1] ** -0.5, torch.empty_like(query), []
-        for tile in tiling.tiles:
-            queries, by_distance = tile.queries(query), None
-            if table is not None:
-                by_distance = _times(queries + tile.of(offset), tile.table(table).mT)
-            weights = _product(queries, tile.keys(key).mT, scale)
-            kept = torch.empty_like(weights) if noise.scale != 1 else None
-            call("weigh", tile.shape, weights, kept, by_distance, tile.lines(shift), noise)
-            tile.queries(mixed).copy_((weights if kept is None else kept).bmm(tile.keys(value)))
-            saved += [weights] * saves
-        ctx.tiling, ctx.noise = tiling, noise
-        ctx.save_for_backward(query, key, value, offset, table, shift, *saved)
+        *terms, pattern, noise, saves = arguments
+        query, keys = terms[0], terms[1].shape[2]
+        mixed = torch.empty_like(query)
+        weights = query.new_empty(*query.shape[:3], keys + -keys % _LANES) if saves else None
+        ctx.settings = pattern, noise, is_half()
+        _run(_described(terms, mixed, weights, *ctx.settings), None)
+        ctx.save_for_backward(*terms, weights)
         return mixed
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, offset, table, shift, *saved = ctx.saved_tensors
-        scale, tiles, noise = query.shape[-1] ** -0.5, ctx.tiling.tiles, ctx.noise
-        gradient = gradient if gradient.stride(-1) == 1 else gradient.contiguous()
-        for_query, for_key, for_value = map(torch.empty_like, (query, key, value))
-        for_key[:, :, tiles[0].shape.keys :] = for_value[:, :, tiles[0].shape.keys :] = 0
-        for_offset, for_table, for_shift = (
-            None if each is None else torch.zeros_like(each) for each in (offset, table, shift)
-        )
-        for number, (tile, weights) in enumerate(zip(tiles, saved, strict=True)):
-            queries, outer, shape = tile.queries(query), tile.queries(gradient), tile.shape
-            scores = outer.bmm(tile.keys(value).mT)
-            kept = torch.empty_like(weights) if noise.scale != 1 else None
-            spread = None if table is None else scores.new_empty(*scores.shape[:2], shape.distances)
-            call(
-                "weigh_backward", shape, scores, weights, kept, spread, tile.lines(for_shift), noise
-            )
-            put = Tensor.copy_ if number < ctx.tiling.widest else Tensor.add_
-            put(tile.keys(for_value), (weights if kept is None else kept).mT.bmm(outer))
-            put(tile.keys(for_key), _product(scores.mT, queries, scale))
-            if spread is None or for_offset is None or for_table is None:
-                tile.queries(for_query).copy_(_product(scores, tile.keys(key), scale))
-                continue
-            _add_product(tile.table(for_table), spread, queries + tile.of(offset))
-            for_asking = _times(spread, tile.table(table))
-            _add(tile.of(for_offset), for_asking.sum(1, keepdim=True))
-            tile.queries(for_query).copy_(for_asking.baddbmm_(scores, tile.keys(key), alpha=scale))
-        return for_query, for_key, for_value, for_offset, for_table, for_shift, None, None, None
+    def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
+        *terms, weights = ctx.saved_tensors
+        gradient = _readable(gradient)
+        attention = _described(terms, gradient, weights, *ctx.settings)
+        gradients = [torch.empty_like(each) for each in terms[:3]] + [
+            None
+            if each is None
+            else each.new_zeros(max(len(each), attention.groups), *each.shape[1:])
+            for each in terms[3:]
+        ]
+        _run(attention, Terms(*map(_lines, gradients)))
+        return *gradients, None, None, None  # Autograd adds up the groups' rows.
 
 
-def _product(first: Tensor, second: Tensor, scale: float) -> Tensor:
-    result = first.new_empty(len(first), first.shape[1], second.shape[2])
-    return result.baddbmm_(first, second, beta=0, alpha=scale)
+def _described(
+    terms: list[Any],
+    mixed: Tensor,
+    weights: Tensor | None,
+    pattern: Pattern,
+    noise: Noise,
+    half: bool,
+) -> Attention:
+    query, key, _, _, table, _ = terms
+    batch, heads, count, width = query.shape
+    groups = min(batch, torch.get_num_threads())
+    sizes = batch, heads, count, key.shape[2], width, 0 if table is None else table.shape[2], groups
+    lines = Terms(*map(_lines, terms)), *pattern.lines, _lines(mixed), _lines(weights)
+    return Attention(*sizes, half, noise, *lines)
 
 
-# Where a tile's rows share a matrix, it has a stride of 0, and one large product serves them all.
+def _run(attention: Attention, gradients: Terms | None) -> None:
+    size = torch.get_num_threads() * call("attention_room", attention)
+    call("attend", attention, gradients, torch.empty(size, dtype=torch.float32, device="cpu"))
 
 
-def _times(first: Tensor, second: Tensor) -> Tensor:
-    if second.stride(0):
-        return first.bmm(second)
-    return first.flatten(0, 1).mm(second[0]).unflatten(0, first.shape[:2])
+def _readable(tensor: Tensor | None) -> Tensor | None:
+    """In single precision, with contiguous lines."""
+    if tensor is None:
+        return None
+    return tensor.float() if tensor.stride(3) == 1 else tensor.float().contiguous()
 
 
-def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
-    """total += first transposed @ second"""
-    if total.stride(0):
-        total.add_(first.mT.bmm(second))
-    else:
-        total[0].addmm_(first.flatten(0, 1).T, second.flatten(0, 1))
+def _padded(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else F.pad(tensor, (0, _LANES)).contiguous()
 
 
-def _add(total: Tensor, part: Tensor) -> None:
-    if total.stride(0):
-        total.add_(part)
-    else:
-        total[0].add_(part.sum(0))
+def _lines(tensor: Tensor | None) -> Lines:
+    """The tensor must outlive them."""
+    if tensor is None:
+        return Lines()
+    (rows, heads, lines, _), (by_row, by_head, by_line, _) = tensor.shape, tensor.stride()
+    return Lines(
+        tensor.data_ptr(), by_row * (rows > 1), by_head * (heads > 1), by_line * (lines > 1)
+    )

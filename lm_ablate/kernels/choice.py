@@ -9,27 +9,26 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lm_ablate.kernels.native import library
 
-_CACHE_FLOATS = 1 << 18  # About what a core's own cache holds.
-
 _is_plain = False
 
 
 def fast_on_cpu(tensor: Tensor) -> bool:
+    """Under bf16 the kernels round the factors of products, and nothing else."""
     return (
         not (_is_plain or torch.compiler.is_compiling())
         and tensor.is_cpu
         and tensor.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        and (not is_half() or torch.get_autocast_dtype("cpu") == torch.bfloat16)
         and library() is not None
     )
 
 
+def is_half() -> bool:
+    return torch.is_autocast_enabled("cpu")
+
+
 def is_plain() -> bool:
     return _is_plain
-
-
-def cache_floats() -> int:
-    return _CACHE_FLOATS * torch.get_num_threads()
 
 
 @contextmanager

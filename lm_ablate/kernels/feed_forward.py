@@ -1,4 +1,4 @@
-"""The feed-forward block, with its bias, tanh-GELU, dropout and their slope made in one pass."""
+"""The feed-forward block, with its tanh-GELU, dropout and their slope made in one pass."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from lm_ablate.kernels.choice import is_half
 from lm_ablate.kernels.native import Noise, call
+from lm_ablate.kernels.products import product, row_sum
 
 
 def gelu_block(states: Tensor, expand: nn.Linear, contract: nn.Linear, dropout: float) -> Tensor:
@@ -19,17 +21,20 @@ class _GeluBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         states, expand, expand_bias, contract, contract_bias, dropout, needs_slope = arguments
-        inner = states @ expand.T
+        ctx.half = half = is_half()
+        inner = product(states, expand.T, half, expand_bias)
         slope = torch.empty_like(inner) if needs_slope else None
-        call("gelu", inner, slope, expand_bias, *inner.shape, Noise.draw(dropout))
+        call("gelu", inner, slope, inner.numel(), Noise.draw(dropout))
         ctx.save_for_backward(states, expand, contract, inner, slope)
-        return torch.addmm(contract_bias, inner, contract.T)
+        return product(inner, contract.T, half, contract_bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        states, expand, contract, inner, slope = ctx.saved_tensors
-        for_contract = gradient.T @ inner
-        for_inner = (gradient @ contract).mul_(slope)
-        for_expand, for_bias = for_inner.T @ states, for_inner.sum(0)
-        return for_inner @ expand, for_expand, for_bias, for_contract, gradient.sum(0), None, None
+        (states, expand, contract, inner, slope), half = ctx.saved_tensors, ctx.half
+        gradient = gradient.contiguous()
+        of_contract = product(gradient.T, inner, half), row_sum(gradient)
+        for_inner = product(gradient, contract, half)
+        for_bias = row_sum(for_inner, slope)
+        for_expand = product(for_inner.T, states, half)
+        return product(for_inner, expand, half), for_expand, for_bias, *of_contract, None, None

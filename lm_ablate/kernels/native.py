@@ -1,6 +1,6 @@
-"""Compiling `fused.c` for this processor, and calling it.
+"""Compiling the kernels in `c/` for this processor, and calling them.
 
-Each process compiles it anew, in about a second, since a cluster's nodes may share a cache but
+Each process compiles them anew, in a few seconds, since a cluster's nodes may share a cache but
 not an instruction set.
 """
 
@@ -10,7 +10,7 @@ import os
 import shlex
 import subprocess
 import tempfile
-from ctypes import POINTER, c_float, c_int, c_int64, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int64, c_uint32, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ import torch
 from torch import Tensor
 
 # Never -ffast-math: a NaN must reach the loss, or a diverged run would pass for a sound one.
-_FLAGS = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
+_FLAGS = ["-O2", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
 _BEST_FIRST = (
     ["-march=native", "-mprefer-vector-width=512", "-fopenmp"],
     ["-march=native", "-fopenmp"],
-    ["-fopenmp-simd"],
+    ["-march=native"],
+    [],
 )
 log = logging.getLogger(__name__)
 
@@ -47,39 +48,64 @@ class Noise(ctypes.Structure):
 
 
 class Lines(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("matrix_step", c_int64), ("line_step", c_int64))
+    _fields_ = (("data", c_void_p), *((f"{n}_step", c_int64) for n in ("row", "head", "line")))
 
 
-class TileShape(ctypes.Structure):
+class Terms(ctypes.Structure):
+    _fields_ = tuple((name, Lines) for name in ("query", "key", "value", "offset", "table", "gap"))
+
+
+class Attention(ctypes.Structure):
     _fields_ = (
-        *((name, c_int) for name in ("count", "queries", "keys", "distances")),
-        ("least_distance", c_int64),
-        ("first_unit", c_uint32),
+        *((name, c_int) for name in ("rows", "heads", "queries", "keys", "width", "distances")),
+        *(("groups", c_int), ("half", c_int), ("noise", Noise), ("terms", Terms)),
         *((name, Lines) for name in ("allowed", "first", "own_segment", "key_segments")),
+        *(("mixed", Lines), ("weights", Lines)),
     )
 
 
 _SIGNATURES: dict[str, list[Any]] = {
     "drop": [*[c_void_p] * 3, c_int64, Noise],
-    "gelu": [*[c_void_p] * 3, c_int64, c_int, Noise],
-    "cross_entropy": [*[c_void_p] * 5, c_int64, c_int],
-    "weigh": [POINTER(TileShape), *[c_void_p] * 3, Lines, Noise],
-    "weigh_backward": [POINTER(TileShape), *[c_void_p] * 4, Lines, Noise],
+    "gelu": [*[c_void_p] * 2, c_int64, Noise],
+    "sum_rows": [*[c_void_p] * 3, c_int64, c_int],
+    "cross_entropy": [*[c_void_p] * 4, c_int64, c_int],
+    "product": [c_char_p],
+    "add_and_norm": [*[c_void_p] * 7, c_int64, c_int, c_float, Noise],
+    "add_and_norm_backward": [*[c_void_p] * 7, c_int64, c_int, Noise],
+    "scale_and_clip": [c_char_p, c_char_p, c_int, c_float, c_float],
+    "attention_room": [POINTER(Attention)],
+    "attend": [POINTER(Attention), POINTER(Terms), c_void_p],
+    "is_wide_amd": [],
 }
+_RESULTS = {"attention_room": c_int64, "is_wide_amd": c_int, "product": c_int}
 
 
-def call(name: str, *arguments: Any) -> None:
+@cache
+def constant(name: str) -> int:
+    """0 on a machine without the library."""
+    loaded = library()
+    return c_int.in_dll(loaded, name).value if loaded else 0
+
+
+def call(name: str, *arguments: Any) -> Any:
     """The caller vouches for the types and sizes of the tensors."""
-    if not all(each.is_contiguous() for each in arguments if isinstance(each, Tensor)):
-        raise ValueError(f"The kernel '{name}' takes contiguous tensors.")
-    given = (each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
-    getattr(library(), name)(torch.get_num_threads(), *given)
+    given = [_address(each) if isinstance(each, Tensor) else each for each in arguments]
+    return getattr(library(), name)(torch.get_num_threads(), *given)
+
+
+def _address(tensor: Tensor) -> int:
+    if not tensor.is_contiguous() or tensor.dtype not in (torch.float32, torch.int64):
+        raise ValueError("The kernels take contiguous tensors in single precision.")
+    return tensor.data_ptr()
 
 
 @cache
 def library() -> ctypes.CDLL | None:
     """None, after a warning, on a machine that cannot compile it."""
-    compiler, source = shlex.split(os.environ.get("CC", "cc")), Path(__file__).with_name("fused.c")
+    compiler, source = (
+        shlex.split(os.environ.get("CC", "cc")),
+        Path(__file__).parent / "c/library.c",
+    )
     with tempfile.TemporaryDirectory() as folder:
         for flags in _BEST_FIRST:
             command = [*compiler, *_FLAGS, *flags, str(source), "-lm", "-o", f"{folder}/fused.so"]
@@ -91,7 +117,7 @@ def library() -> ctypes.CDLL | None:
                 continue
             for name, arguments in _SIGNATURES.items():
                 function = getattr(loaded, name)
-                function.argtypes, function.restype = [c_int, *arguments], None
+                function.argtypes, function.restype = [c_int, *arguments], _RESULTS.get(name)
             return loaded
     log.warning(
         "The fast CPU kernels cannot be compiled (%s), so the slower plain ones are used. "

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from lm_ablate.kernels.choice import is_half
+from lm_ablate.kernels.linear import as_rows, mapped
+from lm_ablate.kernels.products import product, row_sum
 
 Weights = Sequence[Tensor]  # For query, key and value.
 Biases = Sequence[Tensor | None]
@@ -27,23 +30,29 @@ class _Projections(torch.autograd.Function):
         ctx.save_for_backward(*sources, *weights)
         ctx.has_rows, ctx.remembered = rows is not None, context.shape[1] - content.shape[1]
         ctx.has_bias = [bias is not None for bias in parameters[3:]]
+        ctx.half = is_half()
         # The keys' bias moves all of a query's scores alike, which softmax ignores.
-        return tuple(map(F.linear, sources, weights, (parameters[3], None, parameters[5])))
+        maps = zip(sources, weights, (parameters[3], None, parameters[5]), strict=True)
+        return tuple(mapped(states, weight.T, ctx.half, bias) for states, weight, bias in maps)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         *sources, to_query, to_key, to_value = ctx.saved_tensors
-        flat = [each.flatten(0, 1) for each in gradients]
-        for_weights = [each.T @ x.flatten(0, 1) for each, x in zip(flat, sources, strict=True)]
-        sums = (flat[0].sum(0), to_key.new_zeros(len(to_key)), ctx.has_bias[2] and flat[2].sum(0))
-        for_biases = [total if has else None for total, has in zip(sums, ctx.has_bias, strict=True)]
+        flat, half = [as_rows(each) for each in gradients], ctx.half
+        for_weights = [product(g.T, as_rows(x), half) for g, x in zip(flat, sources, strict=True)]
+        for_biases = (
+            row_sum(flat[0]) if ctx.has_bias[0] else None,
+            to_key.new_zeros(len(to_key)) if ctx.has_bias[1] else None,
+            row_sum(flat[2]) if ctx.has_bias[2] else None,
+        )
 
         first = 0 if ctx.needs_input_grad[2] else ctx.remembered  # Memory is usually constant.
-        for_context = _add_product(None, gradients[1][:, first:], to_key)
-        _add_product(for_context, gradients[2][:, first:], to_value)
+        for_context = _add_product(None, gradients[1][:, first:], to_key, half)
+        _add_product(for_context, gradients[2][:, first:], to_value, half)
         for_memory, for_content = for_context.tensor_split([ctx.remembered - first], 1)
-        for_rows = _add_product(None if ctx.has_rows else for_content, gradients[0], to_query)
+        for_content = for_content.contiguous()
+        for_rows = _add_product(None if ctx.has_rows else for_content, gradients[0], to_query, half)
         return (
             for_rows if ctx.has_rows else None,
             for_content,
@@ -53,10 +62,8 @@ class _Projections(torch.autograd.Function):
         )
 
 
-def _add_product(total: Tensor | None, gradient: Tensor, weight: Tensor) -> Tensor:
-    adds = int(total is not None)
-    total = gradient.new_empty(*gradient.shape[:2], weight.shape[1]) if total is None else total
-    if gradient.is_contiguous() and total.is_contiguous():
-        total.flatten(0, 1).addmm_(gradient.flatten(0, 1), weight, beta=adds)
-        return total
-    return total.baddbmm_(gradient, weight.expand(len(gradient), -1, -1), beta=adds)
+def _add_product(total: Tensor | None, gradient: Tensor, weight: Tensor, half: bool) -> Tensor:
+    if total is None:
+        return mapped(gradient, weight, half)
+    product(as_rows(gradient), weight, half, as_rows(total), as_rows(total))
+    return total

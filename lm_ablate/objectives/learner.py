@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from lm_ablate.backbones.base import Backbone
 from lm_ablate.errors import InputError
+from lm_ablate.kernels.clipping import scale_and_clip
 from lm_ablate.objectives.parts.rank_sums import PendingSum
 from lm_ablate.optimizers.optimization import Optimization
 
@@ -110,10 +111,7 @@ class Learner(LightningModule):
         averaged_over = self.trainer.world_size * self.trainer.accumulate_grad_batches
         scale = averaged_over / self.last_step["count"].clamp(min=1e-9)
         gradients = [p.grad for p in self.parameters() if p.grad is not None]
-        if self.optimization.clip:
-            norm = nn.utils.get_total_norm(gradients, foreach=True) * scale
-            scale = scale * (self.optimization.clip / (norm + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_(gradients, scale)
+        scale_and_clip(gradients, scale, self.optimization.clip)
 
         self.last_rate = float(optimizer.param_groups[0]["lr"])
         for group in () if self.trainer.lr_scheduler_configs else optimizer.param_groups:

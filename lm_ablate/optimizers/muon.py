@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm_ablate.kernels.choice import fast_on_cpu
+from lm_ablate.kernels.products import product, torch_product
+
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 5
 _ADAMW_SIZE = 0.2  # The usual root mean square of AdamW's update, so that one rate serves both.
@@ -72,8 +75,9 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     first, second, third = _COEFFICIENTS
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     matrices = matrices if matrices.is_cpu else matrices.bfloat16()
+    multiply = product if fast_on_cpu(matrices) else torch_product
     for _ in range(_ITERATIONS):
-        gram = matrices @ matrices.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=second, alpha=third)
-        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=first)
+        gram = multiply(matrices, matrices.mT, False)
+        polynomial = multiply(gram, gram, False, gram, scale=third, weight=second)
+        matrices = multiply(polynomial, matrices, False, matrices, weight=first)
     return matrices

@@ -27,7 +27,7 @@ from lm_ablate.training.acceleration import checked_path
 from lm_ablate.training.cost import cost_of, needed_flops
 from lm_ablate.training.journal import Diverged, Journal
 from lm_ablate.training.keeper import Keeper
-from lm_ablate.training.machine import matmul_rate
+from lm_ablate.training.machine import matmul_rates
 from lm_ablate.training.schedule import Runner, Schedule
 
 log = logging.getLogger(__name__)
@@ -127,7 +127,8 @@ def _made_ready(
         flops = cost_of(module).flops
     else:  # The first batch stands for all.
         flops = needed_flops(module, batch) / module.tokens_in(batch)
-    journal.tokens_at_full_rate = runner.ranks * matmul_rate(device, runner.precision) / flops
+    best_rate = max(matmul_rates(device, runner.precision).values())
+    journal.tokens_at_full_rate = runner.ranks * best_rate / flops
     for backbone in module.modules():
         if isinstance(backbone, Backbone):
             backbone.recompute = runner.recompute

@@ -9,9 +9,13 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 
+from lm_ablate.kernels import products
+
+Product = Callable[[], object]
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for them.
 _SIDES = {"cpu": 1024, "cuda": 8192}
 
@@ -76,21 +80,31 @@ def product_flops(device: torch.device) -> float:
     return 2 * _SIDES[device.type] ** 3
 
 
-def large_product(device: torch.device, precision: str) -> Callable[[], object]:
-    """A matrix product that runs at the device's full rate."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+def large_products(device: torch.device, precision: str) -> dict[str, Callable[[], Product]]:
+    """For each library at hand, what prepares a matrix product that runs at its full rate."""
+    libraries = ["torch"] if device.type == "cuda" else products.libraries(precision)
+    return {name: partial(_large_product, device, precision, name) for name in libraries}
+
+
+def _large_product(device: torch.device, precision: str, library: str) -> Product:
     # Not constants: a GPU multiplies those faster, since fewer bits flip.
     generator, side = torch.Generator(device).manual_seed(0), _SIDES[device.type]
-    matrix = torch.randn(side, side, device=device, dtype=dtype, generator=generator)
-    product = torch.empty_like(matrix)
-    return lambda: torch.mm(matrix, matrix.T, out=product)
+    matrix = torch.randn(side, side, device=device, generator=generator)
+    if library == "native":
+        return partial(products.native_product, matrix, matrix.T, precision == "bf16")
+    if library == "oneDNN":
+        return partial(torch.nn.functional.linear, *[matrix.to_mkldnn()] * 2)
+    matrix = matrix.bfloat16() if precision == "bf16" else matrix
+    return partial(torch.mm, matrix, matrix.T, out=torch.empty_like(matrix))
 
 
-def matmul_rate(device: torch.device, precision: str) -> float:
-    """FLOPs a second, at the best of a few tries. Utilisation is a share of this."""
-    multiply, times = large_product(device, precision), []
-    for _ in range(3):
+def matmul_rates(device: torch.device, precision: str) -> dict[str, float]:
+    """Each library's FLOPs a second, at the best of a few tries. Utilisation is of the highest."""
+
+    def seconds(multiply: Product) -> float:
         start = clock(device)
         multiply()
-        times.append(clock(device) - start)
-    return product_flops(device) / min(times)
+        return clock(device) - start
+
+    prepared = {name: make() for name, make in large_products(device, precision).items()}
+    return {n: product_flops(device) / min(map(seconds, [m] * 3)) for n, m in prepared.items()}

@@ -1,6 +1,7 @@
 """That the benchmark compares like with like. How fast either side is, no test asks."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,36 +16,44 @@ from lm_ablate.hf.weights import LM_HEADS, backbone_links, to_ours
 SHAPE = Shape(3, 16, 2, length=24, batch=2, vocabulary=64, memory=12, rounds=2, steps=1)
 
 
+@pytest.mark.parametrize("backbone", [None, "xl"])
 @pytest.mark.parametrize("objective", ["plm", "mlm", "ar"])
-def test_both_sides_compute_the_same_loss(tmp_path, objective):
+def test_both_sides_compute_the_same_loss(tmp_path, objective, backbone):
     write_random_text(SHAPE, tmp_path, 1000)
-    case = Case(SHAPE, objective, tmp_path)
+    case = Case(replace(SHAPE, backbone=backbone), objective, tmp_path)
     ours, data, theirs = our_model(case).eval(), our_data(case), peer_model(case).eval()
     for parameter in theirs.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     links = backbone_links(theirs.config) + LM_HEADS[theirs.config.model_type]
     weights = to_ours(links, theirs.state_dict())
-    if objective == "mlm":
+    if objective == "mlm" and not backbone:
         ours.backbone.segment_embedding = torch.nn.Embedding(2, SHAPE.width)
     ours.load_state_dict(weights, strict=False)
     ours.prepare_for(data.lanes)
     rates = {m.p for model in (ours, theirs) for m in model.modules() if hasattr(m, "p")}
-    assert rates == {cases.DROPOUT}
+    assert rates == {case.shape.dropout}
 
     memory = {}
     for step in range(2):
         problem = ours.problem_for(data.lanes.window(step))
         terms, count = ours.summed_losses(problem)
-        output = theirs(**peer_inputs(problem, objective), **memory)
-        memory = {"mems": output.mems} if objective == "plm" else {}
+        output = theirs(**peer_inputs(problem, case), **memory)
+        memory = {"mems": output.mems} if case.is_relative else {}
         assert (terms["tokens"] / count).item() == pytest.approx(output.loss.item(), abs=1e-4)
+
+
+def test_modernberts_matrices_are_as_large_as_moderns(tmp_path):
+    case = Case(cases.SHAPES["modern"], "mlm", tmp_path)
+    ours, theirs = (
+        sum(each.numel() for each in model.parameters() if each.ndim > 1)
+        for model in (our_model(case), peer_model(case))
+    )
+    assert ours == theirs
 
 
 def test_json_is_a_list_with_shape_objective_and_ratio(monkeypatch, capsys):
     monkeypatch.setitem(cases.SHAPES, "narrow", SHAPE)
-    assert (
-        main(["bench", "--shape", "narrow", "--objective", "plm", "--device", "cpu", "--json"]) == 0
-    )
+    assert main(["bench", "--shape", "narrow", "--objective", "plm", "--eager", "--json"]) == 0
     (row,) = json.loads(capsys.readouterr().out)
     assert (row["shape"], row["objective"]) == ("narrow", "plm")
     assert 0 < row["ratio_low"] <= row["ratio"] <= row["ratio_high"]

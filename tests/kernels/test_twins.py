@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from lm_ablate.backbones.attention import Visibility, attend
 from lm_ablate.backbones.base import Problem
 from lm_ablate.backbones.block import FeedForward
-from lm_ablate.kernels import choice, tiles
+from lm_ablate.kernels import choice, products, vocabulary
 from lm_ablate.kernels.choice import plain_path
+from lm_ablate.kernels.clipping import scale_and_clip
 from lm_ablate.kernels.dropout import Dropout
+from lm_ablate.kernels.norm import add_and_norm
 from lm_ablate.objectives.parts.heads import TokenHead
 from tests.support import make_backbone
 
@@ -19,11 +21,12 @@ VOCAB = 23
 NEVER = 1e-12  # Takes the dropout kernels, and drops nothing.
 
 
-@pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    """So that small inputs are cut into several uneven tiles and chunks."""
-    monkeypatch.setattr(choice, "_CACHE_FLOATS", 100)
-    monkeypatch.setattr(tiles, "_MOST_QUERIES", 4)
+@pytest.fixture(autouse=True, params=["native", "torch"])
+def library(request, monkeypatch):
+    """Whichever this processor would take. Small inputs are cut into several uneven chunks."""
+    monkeypatch.setattr(products, "is_native", lambda half: request.param == "native")
+    monkeypatch.setattr(vocabulary, "_LOGITS_AT_ONCE", 100)
+    monkeypatch.setattr(vocabulary, "_LEAST_ROWS", 4)
     torch.manual_seed(0)
     assert choice.fast_on_cpu(torch.ones(1)), "these tests need a C compiler"
 
@@ -52,7 +55,7 @@ def noise(*shape):
 
 
 def random_problem(rng):
-    batch, length = rng.choice([1, 2, 5]), rng.randint(2, 21)
+    batch, length = rng.choice([1, 2, 5]), rng.randint(2, rng.choice([21, 110]))
 
     def maybe(value):
         return value if rng.random() < 0.5 else None
@@ -79,12 +82,13 @@ def test_backbones_on_random_problems(seed):
     name = "xl" if seed % 3 else "vanilla"
     settings = {"mem_len": 20} if name == "xl" else {"variant": rng.choice(["bert", "gpt2"])}
     settings |= {"dropout": rng.choice([0.0, NEVER]) if name == "xl" else NEVER}
+    settings |= {"window": rng.choice([0, 0, 5]), "width": (width := rng.choice([16, 16, 72]))}
     backbone = make_backbone(name, VOCAB, heads=rng.choice([1, 2, 4]), **settings)
     torch.manual_seed(seed)
     problem = random_problem(rng)
     size = rng.choice([0, 3, 20]) if name == "xl" else 0
     memory = [
-        noise(len(problem.tokens), size, 16).requires_grad_(n > 0) for n in range(2 * (size > 0))
+        noise(len(problem.tokens), size, width).requires_grad_(n > 0) for n in range(2 * (size > 0))
     ]
     assert_twins(lambda: backbone(problem, memory).read, [*backbone.parameters(), *memory[1:]])
 
@@ -200,3 +204,29 @@ def test_dropout_is_unbiased_independent_and_follows_torchs_seed(probability):
         ]
     )
     assert masks.corrcoef().triu(1).abs().max() < 4 / ones.numel() ** 0.5
+
+
+@pytest.mark.parametrize("probability", [0, 0.25])
+@pytest.mark.parametrize("width", [5, 48, 70])
+def test_a_sublayers_end_under_the_same_mask(probability, width):
+    dropout, norm = Dropout(probability), torch.nn.LayerNorm(width)
+    norm.weight.data.normal_(), norm.bias.data.normal_()
+    states, residual = noise(3, 7, width), noise(7, 3, width).transpose(0, 1)
+    torch.manual_seed(2)
+    gains = dropout(torch.ones(3, 7, width))
+    assert_twins(
+        lambda: add_and_norm(residual + 5, states, dropout, norm),
+        [residual, states, *norm.parameters()],
+        lambda: norm(residual + 5 + states * gains),
+    )
+
+
+@pytest.mark.parametrize("limit", [0, 1, 1e4])
+def test_clipping_is_torchs(limit):
+    parameters = [noise(*shape) for shape in [(), (3, 7), (9001,)]]
+    ours = [torch.randn_like(each) for each in parameters]
+    for parameter, gradient in zip(parameters, ours, strict=True):
+        parameter.grad = 0.3 * gradient
+    torch.nn.utils.clip_grad_norm_(parameters, limit or torch.inf)
+    scale_and_clip(ours, torch.tensor(0.3), limit)
+    torch.testing.assert_close(ours, [each.grad for each in parameters])

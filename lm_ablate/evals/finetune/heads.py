@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lm_ablate.backbones.base import take
 from lm_ablate.errors import require_choice
+from lm_ablate.kernels.linear import linear
 from lm_ablate.rebuildable import Rebuildable
 
 _ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
@@ -147,7 +148,7 @@ class XLNetSpanHead(SpanHead):
         """(B, S, L), for (B, S) starts."""
         # The dense layer reads [end; start]. In two halves, no pair of states need be built.
         of_end, of_start = self.end_dense.weight.chunk(2, 1)
-        ends = F.linear(given.states, of_end, self.end_dense.bias)[:, None]
+        ends = linear(given.states, of_end, self.end_dense.bias)[:, None]
         mixed = torch.tanh(ends + F.linear(take(given.states, starts), of_start)[:, :, None])
         return _only(self.end(self.end_norm(mixed))[..., 0], _passage_or_cls(given)[:, None])
 

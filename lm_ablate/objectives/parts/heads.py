@@ -10,6 +10,7 @@ from lm_ablate.backbones.base import Backbone
 from lm_ablate.backbones.block import ACTIVATIONS, Design
 from lm_ablate.backbones.initialisation import initialise_normal
 from lm_ablate.kernels.choice import fast_on_cpu
+from lm_ablate.kernels.linear import Linear, linear
 from lm_ablate.kernels.vocabulary import vocabulary_losses
 
 
@@ -31,7 +32,7 @@ class TokenHead(nn.Module):
     ) -> None:
         super().__init__()
         self.activation = activation
-        self.dense = nn.Linear(width, width, not like or like.bias) if transform else None
+        self.dense = Linear(width, width, not like or like.bias) if transform else None
         self.norm: nn.Module | None = None
         if transform:
             self.norm = like.new_norm() if like else nn.LayerNorm(width, 1e-12)
@@ -48,7 +49,7 @@ class TokenHead(nn.Module):
         return head
 
     def forward(self, states: Tensor, embedding: Tensor) -> Tensor:
-        return F.linear(self._transformed(states), embedding, self.bias)
+        return linear(self._transformed(states), embedding, self.bias)
 
     def losses(self, states: Tensor, embedding: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         """(batch,): each row's weighted sum of cross-entropies."""

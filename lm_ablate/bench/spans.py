@@ -1,0 +1,82 @@
+"""Fine-tuning `tiny`'s Transformer-XL for spans, through our loop and through transformers."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lm_ablate.bench.cases import DROPOUT, RATE, SHAPES, Case, fit_briefly, our_model
+from lm_ablate.bench.peer import bare_loop, xlnet_config
+from lm_ablate.bench.turns import Turns, best_peer, peers_of, require, time_in_turns
+from lm_ablate.evals.data.examples import TaskFolder
+from lm_ablate.evals.data.tasks import prepare_task
+from lm_ablate.evals.finetune.loop import FineTuning
+from lm_ablate.evals.options import SpanOptions
+from lm_ablate.hf.library import quiet_transformers
+from lm_ablate.text.layout import Layout
+from lm_ablate.text.tokenizers.training import train_tokenizer
+
+_SHAPE, _BATCH, _QUESTIONS = SHAPES["tiny"], 32, 2000
+TURNS = Turns(warm_up=8, rounds=9, steps=5)
+
+
+def bench_spans(path: str, threads: int, precision: str, compiles: bool) -> dict[str, Any]:
+    with span_tuning(path, TURNS.all_steps) as tuning:
+        batches = [_peer_inputs(batch) for batch in islice(tuning.loader, TURNS.all_steps)]
+        rivals = peers_of(partial(_train_peer, batches, precision), compiles)
+        rivals["ours"] = partial(fit_briefly, tuning.module, tuning.loader, precision=precision)
+        timings = time_in_turns(rivals, replace(TURNS, threads=threads))
+    ours, (mode, peer) = require(timings["ours"]), best_peer(timings)
+    tokens = sum(batch["input_ids"].numel() for batch in batches) / len(batches)
+    peaks = {"peak_bytes": ours.peak_bytes, "peer_peak_bytes": peer.peak_bytes, "peer_mode": mode}
+    return {"shape": "tiny", "objective": "spans"} | ours.beside(peer, tokens) | peaks
+
+
+@contextmanager
+def span_tuning(path: str, steps: int) -> Iterator[FineTuning]:
+    """Of an untrained model, with a tokenizer from the task's own passages."""
+    sizes: dict[str, Any] = {"length": _SHAPE.length, "batch": _BATCH, "train_examples": _QUESTIONS}
+    options = SpanOptions(kind="span", path=path, steps=steps, rate=RATE, dropout=DROPOUT, **sizes)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        prepare_task("spans", "span", options, folder)
+        texts = [list(example.texts) for example in TaskFolder(folder).examples("train")]
+        model = our_model(Case(_SHAPE, "plm", folder))
+        model.adopt(train_tokenizer(texts, _SHAPE.vocabulary), Layout(_SHAPE.length, segments=2))
+        yield FineTuning(model, options, folder, seed=0)
+
+
+def _peer_inputs(batch: Any) -> dict[str, Any]:
+    problem, (starts, ends) = batch.problem, batch.targets["answers"].T.contiguous()
+    padding = torch.zeros_like(problem.tokens) if problem.padding is None else problem.padding
+    return {
+        "input_ids": problem.tokens,
+        "token_type_ids": problem.segments,
+        "input_mask": padding.float(),
+        "p_mask": (~batch.targets["passage"].scatter(1, problem.pooled[:, None], True)).float(),
+        "start_positions": starts,
+        "end_positions": ends,
+        "cls_index": problem.pooled,
+        "is_impossible": (starts == problem.pooled).float(),
+    }
+
+
+def _train_peer(
+    batches: list[dict[str, Any]],
+    precision: str,
+    steps: int,
+    after_step: Callable[[], None],
+    compiled: bool,
+) -> None:
+    """On our batches, made beforehand."""
+    with quiet_transformers() as transformers:
+        model = transformers.XLNetForQuestionAnswering(xlnet_config(transformers, _SHAPE, DROPOUT))
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, eps=1e-6, fused=True)
+    forward = torch.compile(model, dynamic=True) if compiled else model
+    bare_loop(forward, optimizer, batches[:steps], precision, after_step)

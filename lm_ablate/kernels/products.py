@@ -1,0 +1,110 @@
+"""Matrix products of tensors in single precision, through this processor's fastest library.
+
+With `half`, the factors are rounded to bf16. The library follows from the kind of processor and
+never from a timing, so that a resumed run rounds as it did before.
+"""
+
+from functools import cache
+from struct import Struct
+
+import torch
+from torch import Tensor
+
+from lm_ablate.kernels.native import call, constant, library
+
+_PRODUCT = Struct("5q P3q P3q PPq dd")  # Far quicker to fill than a struct of ctypes.
+
+
+def libraries(precision: str) -> list[str]:
+    """Those whose rates are worth measuring. In bf16, torch's own is oneDNN."""
+    others = {"oneDNN": precision == "fp32" and torch.backends.mkldnn.is_available()}
+    return ["torch", *(name for name, has in (others | {"native": library()}).items() if has)]
+
+
+@cache
+def is_native(half: bool) -> bool:
+    """In single precision torch has MKL, which leaves AVX-512 idle on AMD. In bf16 it can use
+    Intel's matrix units, which we cannot, and elsewhere it rounds each result as well."""
+    return bool(library()) and bool(not constant("has_amx") if half else call("is_wide_amd"))
+
+
+def product(
+    left: Tensor,
+    right: Tensor,
+    half: bool,
+    addend: Tensor | None = None,
+    out: Tensor | None = None,
+    scale: float = 1.0,
+    weight: float = 1.0,
+) -> Tensor:
+    """`scale * left @ right + weight * addend`, of matrices or of equal batches of them.
+
+    `addend` may be a bias, or `out` itself. Both must be contiguous.
+    """
+    multiply = native_product if is_native(half) and right.numel() else torch_product
+    return multiply(left, right, half, addend, out, scale, weight)
+
+
+def native_product(
+    left: Tensor,
+    right: Tensor,
+    half: bool,
+    addend: Tensor | None = None,
+    out: Tensor | None = None,
+    scale: float = 1.0,
+    weight: float = 1.0,
+) -> Tensor:
+    *batch, rows, depth = left.shape
+    shape = (*batch, rows, right.shape[-1])
+    out = left.new_empty(shape) if out is None else out
+    if right.shape[:-1] != (*batch, depth) or len(batch) > 1:
+        raise ValueError(f"Cannot multiply {tuple(left.shape)} by {tuple(right.shape)}.")
+    is_bias = addend is not None and addend.ndim == 1
+    added = 0 if addend is None else _address(addend, shape[-1:] if is_bias else shape)
+    left = left if 1 in left.stride()[-2:] else left.contiguous()
+    right = right if 1 in right.stride()[-2:] else right.contiguous()
+    sizes, factors = (1, *shape)[-3:], _factor(left) + _factor(right)
+    target = _address(out, shape), added, is_bias, scale, weight
+    if not call("product", _PRODUCT.pack(*sizes, depth, half, *factors, *target)):
+        raise MemoryError
+    return out
+
+
+def _factor(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.dtype is not torch.float32:
+        raise TypeError(f"The native products take single precision, not {tensor.dtype}.")
+    return tensor.data_ptr(), *(0, *tensor.stride())[-3:]
+
+
+def _address(tensor: Tensor, shape: tuple[int, ...]) -> int:
+    if tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(f"A product of {shape} needs a contiguous result and addend that fit it.")
+    return _factor(tensor)[0]
+
+
+def torch_product(
+    left: Tensor,
+    right: Tensor,
+    half: bool,
+    addend: Tensor | None = None,
+    out: Tensor | None = None,
+    scale: float = 1.0,
+    weight: float = 1.0,
+) -> Tensor:
+    out = left.new_empty(*left.shape[:-1], right.shape[-1]) if out is None else out
+    if not half:
+        addend, weight = (out, 0) if addend is None else (addend, weight)
+        added = torch.addmm if left.ndim == 2 else torch.baddbmm
+        return added(addend, left, right, beta=weight, alpha=scale, out=out)
+    found = left.bfloat16() @ right.bfloat16()
+    if addend is None:
+        return out.copy_(found) if scale == 1 else out.copy_(found).mul_(scale)
+    return torch.add(addend if weight == 1 else weight * addend, found, alpha=scale, out=out)
+
+
+def row_sum(values: Tensor, factors: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
+    """Of a contiguous matrix, which is first multiplied by `factors` in place."""
+    onto = values.new_zeros(values.shape[1]) if onto is None else onto
+    if values.numel():
+        call("sum_rows", onto, values, factors, *values.shape)
+    return onto

@@ -104,7 +104,7 @@ def our_data(case: Case) -> CorpusDataModule:
         "ar": {},
     }
     layout = {} if case.shape.backbone else papers[case.objective]
-    store = TokenStore(case.folder, _Numbers(case.shape.vocabulary))
+    store = TokenStore(case.folder, RandomText(case.shape.vocabulary))
     return CorpusDataModule(store, batch=case.shape.batch, length=case.shape.length, **layout)
 
 
@@ -135,10 +135,10 @@ def fit_briefly(
 def write_random_text(shape: Shape, folder: Path, tokens: int) -> None:
     count = tokens // (_SENTENCE * _SENTENCES) + 100
     documents = ([str(n * _SENTENCES + s) for s in range(_SENTENCES)] for n in range(count))
-    build_store(documents, _Numbers(shape.vocabulary), folder)
+    build_store(documents, RandomText(shape.vocabulary), folder)
 
 
-class _Numbers(UntrainedTokenizer):
+class RandomText(UntrainedTokenizer):
     """Reads a number as the seed of a random sentence. Two pieces in three start a word."""
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:

@@ -6,7 +6,6 @@ allocators and their peaks of memory apart.
 
 import logging
 import multiprocessing
-import resource
 import sys
 import traceback
 import warnings
@@ -14,13 +13,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from lm_ablate.training.machine import clock, configure_process, hoard_memory
+from lm_ablate.training.machine import clock, configure_process, hoard_memory, peak_bytes
 
 # Takes a number of steps, and a function to call after each.
 Work = Callable[[int, Callable[[], None]], Any]
@@ -124,13 +122,13 @@ def _serve(work: Work, turns: Turns, pipe: Connection) -> None:
     configure_process(turns.threads)
     pipe.recv()
     hoard_memory(False)  # The peak would else measure how the heap fragments.
-    idle, peak, done, started = _peak_bytes(turns.device), 0, 0, 0.0
+    idle, peak, done, started = peak_bytes(turns.device), 0, 0, 0.0
 
     def after_step() -> None:
         nonlocal peak, done, started
         done += 1
         if done == turns.warm_up:
-            peak = _peak_bytes(turns.device) - idle
+            peak = peak_bytes(turns.device) - idle
             hoard_memory(True)
         elif done > turns.warm_up and (done - turns.warm_up) % turns.steps == 0:
             seconds = (clock(turns.device) - started) / turns.steps
@@ -142,11 +140,3 @@ def _serve(work: Work, turns: Turns, pipe: Connection) -> None:
         work(turns.all_steps, after_step)
     except Exception:
         pipe.send(traceback.format_exc())
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if (status := Path("/proc/self/status")).exists():  # getrusage would carry over the parent's.
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -25,6 +25,7 @@ _EXAMPLES = {
         "xlnet corpus.path=text/ --only BERT --only 'DAE + XL'",
     ],
     "tune": ["rates corpus.path=text/ evals.sst2.path=SST-2/"],
+    "doctor": ["launcher=slurm out=$SCRATCH/ablation", "xlnet scale=laptop"],
     "status": ["xlnet"],
     "report": ["xlnet out=elsewhere/"],
     "pack": ["xlnet mine.pack"],
@@ -116,6 +117,7 @@ def _add_study_commands(add: Adder) -> None:
     run.add_argument("--only-seed", metavar="SEED", type=int, help="the same for seeds", **some)
     for name, command, text in [
         ("tune", commands.tune, "search the study's `tune` block, with one budget for each arm"),
+        ("doctor", commands.doctor, "try this machine or cluster, and time a study's models"),
         ("status", commands.status, "show what is done, running, queued and failed"),
         ("report", commands.report, "write the table and page from whatever has finished"),
         ("cancel", commands.cancel, "stop a study's Slurm jobs, and its stages on this machine"),
@@ -185,7 +187,9 @@ def _add_bench(add: Adder) -> None:
         bench.add_argument(flag, nargs="+", choices=choices, default=choices, help="default: all")
     bench.add_argument("--pairs", help="for `vectors`: the file of rated word pairs")
     bench.add_argument("--passes", type=int, default=1, help="for `vectors` (default: 1)")
-    bench.add_argument("--threads", type=int, default=1, help="for each side (default: 1)")
+    bench.add_argument(
+        "--threads", type=int, help="for each side (default: 1; `corpus`: all cores)"
+    )
     bench.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto")
     bench.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 on a GPU only")
     bench.add_argument("--eager", action="store_true", help="do not try the peer compiled too")

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import platform
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from lm_ablate.bench.vectors import bench_vectors
 from lm_ablate.errors import InputError
 from lm_ablate.kernels.native import library
 from lm_ablate.stages.provenance import code_version
-from lm_ablate.training.machine import count_gpus
+from lm_ablate.training.machine import count_gpus, device_name, usable_cores
 
 _COLUMNS = {
     "shape": ("shape", "{}"),
@@ -41,6 +39,8 @@ _WIDTH = 10
 
 
 def run_benchmark(options: argparse.Namespace) -> None:
+    if options.threads is None:
+        options.threads = usable_cores() if options.what == "corpus" else 1
     what, paths, pairs, threads = options.what, options.paths, options.pairs, options.threads
     if min(threads, options.passes) < 1:
         raise InputError("--threads and --passes must be at least 1.")
@@ -55,7 +55,7 @@ def run_benchmark(options: argparse.Namespace) -> None:
     torch.set_num_threads(1)  # A child would hang on a thread pool that started here.
     library()
     rows = (list if options.json else _printed)(_rows(options, gpu))
-    about = {"device": _device_name(gpu), "torch": torch.__version__} | code_version()
+    about = {"device": device_name(gpu), "torch": torch.__version__} | code_version()
     if options.json:
         print(json.dumps([row | about for row in rows], indent=1))
     else:
@@ -87,12 +87,3 @@ def _printed(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         print(*(_COLUMNS[key][1].format(values[key]).rjust(_WIDTH) for key in keys), flush=True)
         printed.append(row)
     return printed
-
-
-def _device_name(gpu: bool) -> str:
-    if gpu:
-        return torch.cuda.get_device_name(0)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())

@@ -86,14 +86,33 @@ def run(options: argparse.Namespace) -> int:
     from lm_ablate.plan.graph import Part
 
     study, part = _study(options), Part(options.only, options.only_seed)
-    if options.cfg or options.dry_run:
-        from lm_ablate.study import preview
+    if options.cfg:
+        from lm_ablate.study.settings_text import settings_text
 
-        print(preview.settings_text(study) if options.cfg else preview.plan_text(study, part))
+        print(settings_text(study))
+        return 0
+    if options.dry_run:
+        from lm_ablate.study.forecast.dry_run import plan_text
+
+        print(plan_text(study, part))
         return 0
     from lm_ablate.study.running import run_study
 
     return _end(run_study(study, _say, part))
+
+
+def doctor(options: argparse.Namespace) -> int:
+    from lm_ablate.doctor.visit import examine
+
+    name, settings = _split(options.words)
+    places = ("out=", "launcher", "trainer.")
+    measures = bool(name) or not all(word.lstrip("+").startswith(places) for word in settings)
+    failures = 0
+    for finding in examine(_study(options, needs_text=False), measures, _say):
+        print(finding, flush=True)
+        failures += finding.state == "failed"
+    print(f"{failures} check(s) failed." if failures else "All checks passed.")
+    return int(bool(failures))
 
 
 def list_offers(options: argparse.Namespace) -> int:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 # Never -ffast-math: a NaN must reach the loss, or a diverged run would pass for a sound one.
 _FLAGS = ["-O2", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
-_BEST_FIRST = (
+_BEST_FIRST: tuple[list[str], ...] = (
     ["-march=native", "-mprefer-vector-width=512", "-fopenmp"],
     ["-march=native", "-fopenmp"],
     ["-march=native"],

@@ -28,6 +28,11 @@ def is_native(half: bool) -> bool:
     return bool(library()) and bool(not constant("has_amx") if half else call("is_wide_amd"))
 
 
+def gains_from_bf16() -> bool:
+    """Intel's vector units multiply it no faster than single precision."""
+    return bool(constant("has_amx") or (constant("has_bf16") and call("is_wide_amd")))
+
+
 def product(
     left: Tensor,
     right: Tensor,

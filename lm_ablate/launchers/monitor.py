@@ -85,7 +85,7 @@ class Monitor:
         names, work, longest = [], 0.0, 0.0
         for stage, since in self._started.values():
             progress = read_progress(self._runs / stage.path)
-            names.append(stage.label + (f" {progress.fraction:.0%}" if progress else ""))
+            names.append(stage.label + (f" {progress}" if progress else ""))
             if progress and progress.seconds_left is not None:
                 whole = time.monotonic() - since + progress.seconds_left
                 durations.setdefault(_family(stage), []).append(whole)

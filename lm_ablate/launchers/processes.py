@@ -18,7 +18,7 @@ from typing import Any
 from lm_ablate.kernels.native import library
 from lm_ablate.launchers.monitor import Monitor
 from lm_ablate.launchers.slots import Claim, Slots
-from lm_ablate.plan.stage import PHASES, Stage, StageFolder
+from lm_ablate.plan.stage import COMPUTE, PHASES, Stage, StageFolder
 from lm_ablate.stages.exits import Exit
 from lm_ablate.stages.locks import is_locked
 from lm_ablate.stages.provenance import code_version, library_versions
@@ -46,7 +46,8 @@ def run_locally(
     before training begins. A signal is passed on, and raises `Stopped` once all have saved.
     """
     left = [stage for stage in stages if not StageFolder(runs, stage.path).is_done]
-    return _Pool(left, runs, Slots(left, count_gpus(), jobs, jobs_per_gpu)).run()
+    gpus = count_gpus() if any(stage.kind in COMPUTE for stage in left) else 0
+    return _Pool(left, runs, Slots(left, gpus, jobs, jobs_per_gpu)).run()
 
 
 class _Pool:
@@ -60,7 +61,7 @@ class _Pool:
         self.monitor = Monitor(list(self.waiting.values()), runs)
 
     def run(self) -> dict[str, dict[str, Any]]:
-        _prepare_to_fork()
+        prepare_to_fork()
         is_stopping = False
         with deferred_stop() as request, self.monitor:
             while self.running or ((self.waiting or self.elsewhere) and not request.signal_number):
@@ -144,7 +145,7 @@ class _Pool:
                 # `cancel` signalled the stage. Stop the command too, or it would start the next.
                 signal.raise_signal(code - 128)
             elif not is_stopping:
-                self._fail(job.stage, _cause_of(code))
+                self._fail(job.stage, cause_of(code))
 
     def _watch_other_commands(self) -> None:
         for path, stage in list(self.elsewhere.items()):
@@ -178,7 +179,7 @@ class _Pool:
                 os.kill(process.pid, number)
 
 
-def _cause_of(code: int) -> str:
+def cause_of(code: int) -> str:
     if code == Exit.DISK_FULL:
         return "the disk is full"
     if code < 0 or code > 128:
@@ -189,7 +190,7 @@ def _cause_of(code: int) -> str:
     return f"its process ended with status {code}"
 
 
-def _prepare_to_fork() -> None:
+def prepare_to_fork() -> None:
     import torch._dynamo  # Every optimizer imports it, which takes seconds.
 
     torch.set_num_threads(1)  # A child would hang on a thread pool that started here.

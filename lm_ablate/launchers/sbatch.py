@@ -18,7 +18,7 @@ from lm_ablate.errors import InputError
 from lm_ablate.stages.provenance import PACKAGE, SNAPSHOT_STAMP, code_version
 from lm_ablate.storage import digest, file_digest, folder_name
 
-_SHORT_ROLES, _SHORT_MINUTES = ("gate", "last"), 30
+_SHORT_ROLES, _SHORT_MINUTES = ("gate", "last", "doctor"), 30
 _AT_THE_LIMIT = re.compile(r"MaxSubmitJob|GrpSubmitJob")
 
 

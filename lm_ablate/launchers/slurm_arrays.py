@@ -39,7 +39,7 @@ def submit(launcher: Any, work: Work) -> str:
     with _one_submission_at_a_time(runs):
         # A last job submits too, and must not count itself.
         active = active_jobs() - {os.environ.get("SLURM_JOB_ID")}
-        queued = {s.path: _own_job(StageFolder(runs, s.path), active) for s in work.stages}
+        queued = {s.path: StageFolder(runs, s.path).own_job(active) for s in work.stages}
         new = _still_to_run(work, {path for path, job in queued.items() if job})
         assert not any(stage.kind in NEEDS_NETWORK for stage in new)
         waiting = {job for job in queued.values() if job}
@@ -57,11 +57,6 @@ def submit(launcher: Any, work: Work) -> str:
         f"Submitted {len(new) - held} stage(s); job {job} runs after them.{later} Follow them with "
         f"`lm-ablate status {name}`, and stop them with `lm-ablate cancel {name}`."
     )
-
-
-def _own_job(folder: StageFolder, active: set[str]) -> str | None:
-    job = folder.read("job")
-    return job["id"] if job and job["id"] in active and not job.get("held_back") else None
 
 
 def _held_back_for(job: str, stages: Sequence[Stage], runs: Path) -> list[Stage]:
@@ -92,15 +87,16 @@ def _cancel_blocked(needs: dict[str, list[str]], runs: Path) -> None:
         active = active_jobs()
 
         def is_lost(path: str) -> bool:
-            return not _own_job(folder := StageFolder(runs, path), active) and not folder.is_done
+            folder = StageFolder(runs, path)
+            return not folder.own_job(active) and not folder.is_done
 
         blocked = [StageFolder(runs, path) for path, own in needs.items() if any(map(is_lost, own))]
-        cancel_jobs(filter(None, (_own_job(folder, active) for folder in blocked)))
+        cancel_jobs(filter(None, (folder.own_job(active) for folder in blocked)))
         for folder in blocked:
             folder.forget("job")
 
 
-def _shape(stage: Stage) -> Shape:
+def shape_of(stage: Stage) -> Shape:
     resources = "pretrain" if stage.runtime.get("distributed") else "finetune"
     computes = stage.kind == "eval" or resources == "pretrain"
     gpu = computes and stage.runtime["trainer.accelerator"] != "cpu"
@@ -173,14 +169,14 @@ class _Wave:
             self._note_stages(early, jobs * len(early))
         for kind in COMPUTE:
             some = sorted(
-                (stage for stage in stages if stage.kind == kind), key=lambda s: repr(_shape(s))
+                (stage for stage in stages if stage.kind == kind), key=lambda s: repr(shape_of(s))
             )
             needs = {stage.path: stage.needs for stage in some}
             parents = {need for own in needs.values() for need in own}
             if not all(StageFolder(self._runs, need).is_done for need in parents):
                 (gate,) = self._send(Shape(), "gate", [partial(_cancel_blocked, needs, self._runs)])
                 self._gates.append(gate.job_id)
-            for shape, group in groupby(some, _shape):
+            for shape, group in groupby(some, shape_of):
                 self._send_arrays(shape, list(group))
 
     def _send_arrays(self, shape: Shape, stages: list[Stage]) -> None:

@@ -40,10 +40,25 @@ def array_size_limit() -> int:
 def seconds_left(job: str) -> float:
     """Infinite if it has no limit, or Slurm does not answer."""
     with suppress(InputError):
-        left = slurm("squeue", "--noheader", "--jobs", job, "--format=%L")
-        if numbers := re.findall(r"\d+", left):  # [days-][hours:]minutes:seconds
-            return sum(map(mul, map(int, reversed(numbers)), (1, 60, 3600, 86_400)))
+        return _seconds(slurm("squeue", "--noheader", "--jobs", job, "--format=%L"))
     return math.inf
+
+
+def longest_job_seconds(partition: str | None) -> float:
+    """In any of those named, or else in the default partition."""
+    rows = [line.split() for line in slurm("sinfo", "--noheader", "--format=%P %l").splitlines()]
+    named = (partition or "").split(",")
+    own = (
+        limit for name, limit in rows if (name.rstrip("*") in named if partition else "*" in name)
+    )
+    return max(map(_seconds, own), default=math.inf)
+
+
+def _seconds(time: str) -> float:
+    numbers = re.findall(r"\d+", time)  # [days-][hours:]minutes:seconds
+    return (
+        sum(map(mul, map(int, reversed(numbers)), (1, 60, 3600, 86_400))) if numbers else math.inf
+    )
 
 
 def was_preempted(job: str) -> bool:

@@ -18,12 +18,15 @@ def outline_model(arm: Arm) -> Objective | None:
     """The arm's model on the meta device. None for a pretrained one, unknown until fetched."""
     if arm.settings["pretrained"]:
         return None
-    if path := arm.settings["tokenizer.path"]:
-        size = SentencePieceTokenizer.from_file(Path(path)).vocab_size
-    else:
-        size = arm.settings["tokenizer.vocab_size"]
+    tokenizer = UntrainedTokenizer(outline_vocabulary(arm))
     with torch.device("meta"):
-        return build_model(model_settings(arm), user_classes(arm), UntrainedTokenizer(size))
+        return build_model(model_settings(arm), user_classes(arm), tokenizer)
+
+
+def outline_vocabulary(arm: Arm) -> int:
+    if path := arm.settings["tokenizer.path"]:
+        return SentencePieceTokenizer.from_file(Path(path)).vocab_size
+    return arm.settings["tokenizer.vocab_size"]
 
 
 def check_arms(arms: list[Arm]) -> None:

@@ -1,7 +1,7 @@
 """A stage, and its folder. The files in that folder are the only truth about its state."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -84,6 +84,11 @@ class StageFolder:
 
     def forget(self, name: Literal["done", "failed", "job"]) -> None:
         (self.folder / f"{name}.json").unlink(missing_ok=True)
+
+    def own_job(self, active: Collection[str]) -> str | None:
+        """What is held back has no job yet, and the one that it names may be another study's."""
+        job = self.read("job")
+        return job["id"] if job and job["id"] in active and not job.get("held_back") else None
 
     def add_warning(self, text: str) -> None:
         """A file for each, since ranks on several hosts cannot append to one."""

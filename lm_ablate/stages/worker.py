@@ -20,6 +20,7 @@ from lm_ablate.stages import check, corpus, evaluate, fetch, pretrain, task
 from lm_ablate.stages.exits import Exit
 from lm_ablate.stages.job import Job
 from lm_ablate.stages.locks import HEARTBEAT_SECONDS, Lock
+from lm_ablate.stages.meeting import appears, meeting_place
 from lm_ablate.stages.provenance import code_version, library_versions
 from lm_ablate.stopping import Stopped, ignore_signals, stop_at_once_on_signals
 from lm_ablate.storage import PARTIAL_SUFFIX, read_record, write_record
@@ -169,11 +170,7 @@ def _meeting_file(folder: StageFolder, place: Place) -> Path:
 def _invite(stage: Stage, folder: StageFolder, place: Place, go: bool) -> None:
     """Tell the other ranks whether the stage is ours, and where to meet."""
     if stage.devices * stage.nodes > 1:
-        host = (
-            os.environ.get("MASTER_ADDR", socket.gethostname()) if stage.nodes > 1 else "127.0.0.1"
-        )
-        with socket.create_server(("", 0)) as probe:
-            meeting = {"go": go, "host": host, "port": probe.getsockname()[1]}
+        meeting = {"go": go} | meeting_place(stage.nodes)
         write_record(_meeting_file(folder, place), meeting, FORMAT)
 
 
@@ -182,12 +179,8 @@ def _join(stage: Stage, folder: StageFolder, place: Place) -> bool:
         os.environ.pop(name, None)
     if stage.devices * stage.nodes == 1:
         return True
-    deadline = time.monotonic() + _MEETING_SECONDS
-    # Listing the folder makes an NFS client forget that the file was absent.
-    while _meeting_file(folder, place) not in folder.folder.glob(".meeting-*"):
-        if time.monotonic() > deadline:
-            raise TimeoutError("rank 0 never started")
-        time.sleep(0.05)
+    if not appears(_meeting_file(folder, place), _MEETING_SECONDS):
+        raise TimeoutError("rank 0 never started")
     meeting = read_record(_meeting_file(folder, place), FORMAT)
     node, local = divmod(place.rank, stage.devices)
     # With LOCAL_RANK set, Lightning starts no processes of its own.

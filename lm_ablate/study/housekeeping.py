@@ -19,17 +19,11 @@ def cancel(manifests: list[Manifest], runs: Path) -> str:
     folders = [
         last_job_folder(runs, manifests[0].name, command) for command in ("run", "tune")
     ] + stages
-    recorded = {folder: job["id"] for folder in folders if (job := folder.read("job"))}
+    recorded = {folder: job for folder in folders if (job := folder.read("job"))}
     active = active_jobs() if recorded else set()
-    jobs = {folder: job for folder, job in recorded.items() if job in active}
-    # What is held back has no job yet, and the one that it names may be another study's.
-    own = [job for folder, job in jobs.items() if "held_back" not in (folder.read("job") or {})]
-    gates = [
-        job
-        for each in folders
-        for job in (each.read("job") or {}).get("gates", ())
-        if job in active
-    ]
+    jobs = [folder for folder, job in recorded.items() if job["id"] in active]
+    own = list(filter(None, (folder.own_job(active) for folder in jobs)))
+    gates = [gate for job in recorded.values() for gate in job.get("gates", ()) if gate in active]
     cancel_jobs(dict.fromkeys([*gates, *own]))
     for folder in jobs:
         folder.forget("job")  # Else the stage would show as failed.

@@ -25,11 +25,14 @@ def run_study(study: Study, say: Say, part: Part = WHOLE) -> Ending:
     study, tunings = with_searched_settings(study)
     plan = Plan.of(study)
     manifest = Manifest.of(plan, tunings)
+    repeats = []
     if missing := plan.to_run(part):
         from lm_ablate.plan.preflight import check_arms
+        from lm_ablate.study.forecast.repeats import repeat_warnings
 
         check_arms(study.arms)
-    for line in [*study.all_notes, _count(plan, missing, part)]:
+        repeats = repeat_warnings(plan)
+    for line in [*study.all_notes, *repeats, _count(plan, missing, part)]:
         say(line)
     plan.remember_fingerprints()
     manifest.save(study.runs)

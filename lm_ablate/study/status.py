@@ -47,4 +47,4 @@ def _progress(folder: Path) -> str:
     if (progress := read_progress(folder)) is None:
         return ""
     left = "" if progress.seconds_left is None else f", {duration(progress.seconds_left)} left"
-    return f": {progress.fraction:.0%}{left}"
+    return f": {progress}{left}"

@@ -34,7 +34,7 @@ def encode_corpus(
 
     def encode(item: tuple[int, tuple[int, Documents]]) -> tuple[int, Path]:
         number, (source, shard) = item
-        content = [shard.paragraphs, shard.documents] if isinstance(shard, Shard) else None
+        content = [piece[2:] for piece in shard.pieces] if isinstance(shard, Shard) else None
         part = folder / PARTS_FOLDER / f"{number}-{digest(content)}.npz"
         if not part.exists():
             _write_part(shard, encoder, dtype, part)

@@ -25,6 +25,7 @@ class Cost:
 
     flops: float  # Of the matrix products that a forward and backward pass need, with memory full.
     predicted: float
+    kept_bytes: float  # For the backward pass, on the plain path in single precision.
 
 
 _costs: dict[str, Cost] = {}
@@ -81,13 +82,24 @@ def _measure(model: Objective) -> Cost:
     window = blank_window(model.layout, _ROWS)
     window.progress = 0.5  # A share of targets that changes is at its mean there.
     flops = predicted = 0.0
+    kept: dict[torch.UntypedStorage, int] = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    most_kept, weights = 0, {each.untyped_storage() for each in model.parameters()}
     for share, pose in model.posers():
         problem, model.memory = model.problem_for(window, pose), LaneMemory()
         assert problem.weights is not None
-        flops += share * needed_flops(model, model.fill_memory(problem.to(model.device)), problem)
+        placed = model.fill_memory(problem.to(model.device))
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            flops += share * needed_flops(model, placed, problem)
+        most_kept = max(most_kept, sum(size for each, size in kept.items() if each not in weights))
+        kept.clear()
         flops += share * _PASSES * model.unseen_flops(problem)
         predicted += share * float(problem.weights.sum())
-    return Cost(flops / window.tokens.numel(), predicted / window.tokens.numel())
+    return Cost(*(each / window.tokens.numel() for each in (flops, predicted, most_kept)))
 
 
 def count_parameters(model: Objective) -> int:

@@ -3,6 +3,8 @@
 import ctypes
 import logging
 import os
+import platform
+import resource
 import subprocess
 import sys
 import time
@@ -10,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -108,3 +111,20 @@ def matmul_rates(device: torch.device, precision: str) -> dict[str, float]:
 
     prepared = {name: make() for name, make in large_products(device, precision).items()}
     return {n: product_flops(device) / min(map(seconds, [m] * 3)) for n, m in prepared.items()}
+
+
+def device_name(gpu: bool) -> str:
+    if gpu:
+        return torch.cuda.get_device_name(0)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if (status := Path("/proc/self/status")).exists():  # getrusage would carry over the parent's.
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

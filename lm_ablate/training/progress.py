@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lm_ablate.errors import InputError
 from lm_ablate.storage import read_record, write_record
+from lm_ablate.units import size
 
 FORMAT = 1
 EVENTS_FOLDER = "tensorboard"
@@ -14,13 +15,20 @@ _PROGRESS_FILE = "progress.json"
 
 
 class Progress(NamedTuple):
-    fraction: float
+    fraction: float | None
     seconds_left: float | None
+    bytes_fetched: int = 0
+
+    def __str__(self) -> str:
+        share = [] if self.fraction is None else [f"{self.fraction:.0%}"]
+        return ", ".join(share + [size(self.bytes_fetched)] * bool(self.bytes_fetched))
 
 
-def write_progress(folder: Path, fraction: float, seconds_left: float | None) -> None:
+def write_progress(
+    folder: Path, fraction: float | None, seconds_left: float | None, bytes_fetched: int = 0
+) -> None:
     with suppress(OSError):
-        record = Progress(fraction, seconds_left)._asdict()
+        record = Progress(fraction, seconds_left, bytes_fetched)._asdict()
         write_record(folder / _PROGRESS_FILE, record, FORMAT, durable=False)
 
 

@@ -168,3 +168,23 @@ def test_a_job_that_times_out_is_requeued_and_ends_bit_identical(here, tmp_path)
     assert "Resuming at step" in (here.stage("a, seed 0") / "log.txt").read_text()
     assert largest_gap(here.weights("a, seed 0"), local.weights("a, seed 0")) == 0
     assert here.report("scores.csv") == local.report("scores.csv")
+
+
+def test_doctor_tries_two_hosts_and_measures_for_the_dry_run(here):
+    words = [here.study("trainer.nodes: 2"), *ON_SLURM]
+    printed = here.run("doctor", *words).output
+    hosts = 2 if "SEPARATE_HOSTS" in os.environ else 1
+    assert f"2 ranks on {hosts} host(s) agree" in printed and "save and resume" in printed
+    assert all(f"{kind} on " in printed for kind in ("prepare", "pretrain", "finetune"))
+    assert "measured by `doctor`" in here.run("run", *words, "--dry-run").output
+    assert "measured by" not in here.run("run", words[0], "--dry-run").output
+
+
+def test_doctor_names_a_refused_job_a_silent_one_and_one_that_would_never_start(here):
+    faults = ["launcher.pretrain.partition=absent", "launcher.finetune.minutes=2000"]
+    printed = here.run(
+        "doctor", *ON_SLURM, *faults, "launcher.setup=echo no such module; exit 3", status=1
+    ).output
+    assert re.search(r"failed +pretrain job: it was refused\n.*launcher.pretrain", printed)
+    assert "prepare job: it ended without an answer: no such module" in printed
+    assert "2000 minutes exceed the partition's limit of 1440" in printed

@@ -5,6 +5,7 @@ python -m tests.released.compare_speed ../first narrow tiny base --spans SQUAD/ 
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,6 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from statistics import median
 
 import torch
 
@@ -71,12 +71,17 @@ def compare(title, work, turns, options):
 
 
 def preparation_seconds(checkout, path):
-    """Of the whole command, from an empty cache."""
+    """From files to a token store, for each token; and the whole command from an empty cache."""
+
+    def run(*words):
+        command = [sys.executable, "-m", "lm_ablate", *words]
+        return subprocess.run(command, cwd=checkout, check=True, capture_output=True).stdout
+
+    (row,) = json.loads(run("bench", "corpus", path, "--json"))
     with tempfile.TemporaryDirectory() as out:
-        settings = ["objective=none", "seeds=1", "evals=[]", f"corpus.path={path}", f"out={out}"]
-        command, start = [sys.executable, "-m", "lm_ablate", "run", *settings], time.perf_counter()
-        subprocess.run(command, cwd=checkout, check=True, capture_output=True)
-        return time.perf_counter() - start
+        start = time.perf_counter()
+        run("run", "objective=none", "seeds=1", "evals=[]", f"corpus.path={path}", f"out={out}")
+        return 1 / row["tokens_per_second"], time.perf_counter() - start
 
 
 def main():
@@ -96,7 +101,9 @@ def main():
     if options.corpus:
         versions = options.checkout, TODAY
         rounds = [[preparation_seconds(v, options.corpus) for v in versions] for _ in range(3)]
-        print("corpus", f"{median(first / ours for first, ours in rounds):.2f}", rounds)
+        for n, title in enumerate(["token store", "whole command"]):
+            ratios = sorted(first[n] / ours[n] for first, ours in rounds)
+            print(title, "{1:.2f} ({0:.2f} to {2:.2f})".format(*ratios))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,19 @@
 """A task's data set from the Hugging Face Hub, as Parquet files."""
 
 from pathlib import Path
+from typing import Any
 
 from lm_ablate.errors import InputError, missing_extra
 from lm_ablate.evals.data.task_files import named_splits, reported_splits
 from lm_ablate.evals.options import LabelledData, TaskData
 from lm_ablate.storage import atomic_file
+from lm_ablate.text.reading.sources import Tell
 
 EVERY_CONFIG = "*"  # BLiMP keeps each paradigm in a config of its own.
 
 
-def write_dataset(name: str, data: TaskData, folder: Path) -> None:
+def write_dataset(name: str, data: TaskData, folder: Path, tell: Tell) -> None:
+    """The Hub's cache keeps what has arrived, so a second try fetches only the rest."""
     remedy = f"Set evals.{name}.path to a copy of the data"
     if not data.dataset:
         raise InputError(f"The eval '{name}' has no data set to download. {remedy}.")
@@ -23,7 +26,10 @@ def write_dataset(name: str, data: TaskData, folder: Path) -> None:
         configs = [data.dataset_config]
         if data.dataset_config == EVERY_CONFIG:
             configs = datasets.get_dataset_config_names(data.dataset, revision=data.revision)
-        loaded = [datasets.load_dataset(data.dataset, c, revision=data.revision) for c in configs]
+        loaded: list[Any] = []
+        for config in configs:
+            tell(len(loaded) / len(configs), 0)
+            loaded.append(datasets.load_dataset(data.dataset, config, revision=data.revision))
     except Exception as error:  # The hub's client, its transport and `datasets` share no base.
         reason = str(error).strip().partition("\n")[0][:200]
         raise InputError(f"{data.dataset} could not be downloaded ({reason}). {remedy}.") from error

@@ -7,6 +7,7 @@ from pathlib import Path
 from lm_ablate.errors import InputError
 from lm_ablate.evals.options import CustomData, LabelledData, TaskData
 from lm_ablate.text.reading.files import content_suffix, find_files
+from lm_ablate.text.reading.sources import Tell
 
 _ARCHIVE_ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _DATA_SUFFIXES = {".tsv", ".tab", ".csv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet"}
@@ -29,7 +30,7 @@ def task_files(name: str, data: TaskData) -> dict[str, Path]:
     return {file.relative_to(path).as_posix(): file for file in files}
 
 
-def fetch_task(name: str, data: TaskData, folder: Path) -> None:
+def fetch_task(name: str, data: TaskData, folder: Path, tell: Tell = lambda *_: None) -> None:
     """Write the task's `builtin` or `dataset` so that `path=folder` reads it."""
     from lm_ablate.evals.data import century, download
 
@@ -37,7 +38,7 @@ def fetch_task(name: str, data: TaskData, folder: Path) -> None:
     if data.builtin:
         century.write_task(folder)
     else:
-        download.write_dataset(name, data, folder)
+        download.write_dataset(name, data, folder, tell)
 
 
 def task_path(name: str, data: TaskData) -> Path:

@@ -6,12 +6,12 @@ One process decodes the files, which is a small part of the work, and cuts at do
 import multiprocessing
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice, takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from lm_ablate.stopping import signals_held_back, stop_only_for_the_parent
 from lm_ablate.text.reading.corpus import Corpus
@@ -24,15 +24,24 @@ SHARD_CHARS = 2_000_000
 _task: Callable[[Any], Any]  # A worker's, which it inherits.
 
 
+class Piece(NamedTuple):
+    """Whole documents of one file."""
+
+    file: Path
+    size: int
+    paragraphs: Sequence[str | None] = ()
+    documents: Sequence[list[str]] = ()  # In their place, if already cut.
+
+
 @dataclass
 class Shard:
-    corpus: Corpus  # With only the file that it is from.
-    paragraphs: list[str | None] = field(default_factory=list)
-    documents: list[list[str]] = field(default_factory=list)  # In their place, if already cut.
+    corpus: Corpus  # Only for how it reads.
+    pieces: list[Piece]
 
     def __iter__(self) -> Iterator[list[str]]:
-        documents = self.documents or self.corpus.documents_in(self.paragraphs)
-        return self.corpus.unmarked(documents, self.corpus.files[0])
+        for piece in self.pieces:
+            documents = piece.documents or self.corpus.documents_in(piece.paragraphs)
+            yield from self.corpus.unmarked(documents, piece.file)
 
 
 def shards_of(documents: Documents) -> Iterator[Documents]:
@@ -40,16 +49,26 @@ def shards_of(documents: Documents) -> Iterator[Documents]:
     if not isinstance(documents, Corpus):
         yield documents
         return
-    has_text = False
-    for file in documents.files:
-        for shard in _shards_of_file(replace(documents, files=[file]), file):
-            has_text = has_text or any(shard)
-            yield shard
+    corpus, has_text = replace(documents, files=[]), False
+    for pieces in _bundled(piece for file in documents.files for piece in _pieces(corpus, file)):
+        has_text = has_text or any(Shard(corpus, pieces))
+        yield Shard(corpus, pieces)
     if not has_text:
         raise documents.lack_of_text()
 
 
-def _shards_of_file(corpus: Corpus, file: Path) -> Iterator[Shard]:
+def _bundled(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + piece.size) >= SHARD_CHARS:
+            yield held
+            held, size = [], 0
+    if held:
+        yield held
+
+
+def _pieces(corpus: Corpus, file: Path) -> Iterator[Piece]:
     held: list[str | None] = []
     size, paragraphs = 0, corpus.paragraphs_of(file)
     for paragraph in paragraphs:
@@ -58,18 +77,14 @@ def _shards_of_file(corpus: Corpus, file: Path) -> Iterator[Shard]:
         if size > 2 * SHARD_CHARS and paragraph is not None:
             # Where a long text is cut depends on its sentences, so they must be found here.
             rest = takewhile(lambda each: each is not None, paragraphs)
-            yield from _bundles(corpus, corpus.documents_in(chain(held, rest)))
+            for document in corpus.documents_in(chain(held, rest)):
+                yield Piece(file, sum(map(len, document)), documents=[document])
             held, size = [], 0
-        elif size > SHARD_CHARS and paragraph is None:
-            yield Shard(corpus, held)
+        elif size > SHARD_CHARS // 4 and paragraph is None:
+            yield Piece(file, size, held)
             held, size = [], 0
     if held:
-        yield Shard(corpus, held)
-
-
-def _bundles(corpus: Corpus, documents: Iterator[list[str]]) -> Iterator[Shard]:
-    while some := list(islice(documents, max(SHARD_CHARS // corpus.document_chars, 1))):
-        yield Shard(corpus, documents=some)
+        yield Piece(file, size, held)
 
 
 def in_parallel(

@@ -1,20 +1,34 @@
 """Corpora that are not files yet: Hugging Face data sets, the demo's speeches, generated text."""
 
 import json
-from collections.abc import Iterable
+import os
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import IO, Any
 
 from lm_ablate.errors import InputError, missing_extra, suggestion
-from lm_ablate.storage import atomic_file
+from lm_ablate.storage import atomic_file, digest, read_record, write_record
 from lm_ablate.text.reading.languages import LANGUAGES, documents_of
 
+FORMAT = 1
 TEXT_FILE = "text.jsonl"
+_SO_FAR, _BOOKMARK = "so-far.jsonl", "bookmark.json"
+_SECONDS_BETWEEN_BOOKMARKS = 5.0
+
+Tell = Callable[[float | None, int], None]  # The share that is done, if known, and the bytes.
 
 
 def write_dataset(
-    folder: Path, dataset: str, config: str | None, split: str, revision: str | None, field: str
+    folder: Path,
+    dataset: str,
+    config: str | None,
+    split: str,
+    revision: str | None,
+    field: str,
+    tell: Tell = lambda *_: None,
 ) -> None:
-    """Stream a data set's text to disk, so that later stages need no network."""
+    """Stream a data set's text to disk, so that later stages need no network. It can resume."""
     try:
         import datasets
     except ImportError as error:
@@ -33,7 +47,50 @@ def write_dataset(
         raise InputError(
             f"'{dataset}' has no '{field}'; set corpus.field.{suggestion(field, first)}"
         )
-    _write(folder, field, (row[field] for row in rows))
+    total = getattr((rows.info.splits or {}).get(split), "num_examples", 0)
+    edition = digest([str(first[field]), rows.num_shards, total, datasets.__version__])
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _SO_FAR).open("ab") as file:
+        done = _resume(rows, file, folder, edition)
+        last = time.monotonic()
+        for count, row in enumerate(_unbroken(rows, dataset), done + 1):
+            file.write(_line(field, row[field]))
+            if time.monotonic() - last >= _SECONDS_BETWEEN_BOOKMARKS:
+                mark = {"edition": edition, "rows": count, "bytes": _synced(file)}
+                write_record(folder / _BOOKMARK, mark | {"state": rows.state_dict()}, FORMAT)
+                tell(count / total if total else None, file.tell())
+                last = time.monotonic()
+        _synced(file)
+    (folder / _BOOKMARK).unlink(missing_ok=True)
+    (folder / _SO_FAR).replace(folder / TEXT_FILE)
+
+
+def _resume(rows: Any, file: IO[bytes], folder: Path, edition: str) -> int:
+    """Brings both to the last bookmark, unless the data set has changed. Returns the rows done."""
+    mark = read_record(folder / _BOOKMARK, FORMAT) if (folder / _BOOKMARK).exists() else {}
+    if mark.get("edition") == edition and mark["bytes"] <= file.tell():
+        rows.load_state_dict(mark["state"])
+    else:
+        mark = {"rows": 0, "bytes": 0}
+        (folder / _BOOKMARK).unlink(missing_ok=True)
+    file.seek(file.truncate(mark["bytes"]))
+    return mark["rows"]
+
+
+def _unbroken(rows: Iterable[Any], dataset: str) -> Iterable[Any]:
+    try:
+        yield from rows
+    except Exception as error:
+        raise InputError(
+            f"corpus.dataset: the download of '{dataset}' broke off ({type(error).__name__}: "
+            f"{error}). The same command goes on from there."
+        ) from error
+
+
+def _synced(file: IO[bytes]) -> int:
+    file.flush()
+    os.fsync(file.fileno())
+    return file.tell()
 
 
 def write_builtin(folder: Path, builtin: str, field: str) -> None:
@@ -49,7 +106,8 @@ def _speeches() -> Iterable[str]:
 
 def _write(folder: Path, field: str, texts: Iterable[str]) -> None:
     with atomic_file(folder / TEXT_FILE) as file:
-        for text in texts:
-            file.write(
-                json.dumps({field: text}, ensure_ascii=False).encode(errors="replace") + b"\n"
-            )
+        file.writelines(_line(field, text) for text in texts)
+
+
+def _line(field: str, text: str) -> bytes:
+    return json.dumps({field: text}, ensure_ascii=False).encode(errors="replace") + b"\n"

@@ -1,9 +1,10 @@
-"""Which fine-tunings of a plan would have too few steps to learn from."""
+"""How long a plan's fine-tunings are, and which have too few steps to learn from."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from statistics import mean
+from typing import Any, NamedTuple
 
 from lm_ablate.config.study import Arm
 from lm_ablate.evals.data.examples import Example, TaskFolder
@@ -13,24 +14,40 @@ from lm_ablate.plan.graph import Plan
 from lm_ablate.plan.stage import StageFolder
 
 _CHARACTERS_PER_TOKEN = 3.5  # No tokenizer has been trained yet.
+_OPTIONS = 4  # Of a multiple choice, each a row of its own.
 
 
-def short_finetuning_warnings(plan: Plan) -> list[str]:
-    arms: dict[tuple[str, int], list[str]] = defaultdict(list)
-    examples: dict[str, Sequence[Example] | None] = {}  # By the task's stage.
+class Length(NamedTuple):
+    steps: int  # At one rate.
+    tokens: float  # At all of them.
+
+
+def finetuning_lengths(plan: Plan) -> dict[tuple[str, str], Length]:
+    """By arm and eval, where they can be known."""
+    lengths = {}
+    read: dict[str, Sequence[Example] | None] = {}  # By the task's stage.
     for arm in plan.study.arms:
         for name in filter(arm.is_finetuned_on, arm.evals):
             options: Any = arm.options_of(name)
-            if options.steps is None and options.trains:
-                path = plan.task(arm, name)["task"]
-                if path not in examples:
-                    examples[path] = _training_examples(plan, arm, name, path)
-                count = _items(examples[path], options)
-                steps = None if count is None else options.steps_over(count)
-            else:
-                steps = options.steps
-            if steps and steps < FEWEST_STEPS:
-                arms[name, steps].append(arm.name)
+            if (path := plan.task(arm, name)["task"]) not in read:
+                read[path] = _training_examples(plan, arm, name, path)
+            count = _items(examples := read[path], options)
+            steps = options.steps if count is None else options.steps_over(count)
+            row = options.length
+            if examples:
+                characters = (sum(map(len, each.texts)) for each in examples[:1000])
+                row = mean(min(each / _CHARACTERS_PER_TOKEN, row) for each in characters)
+            rows = options.batch * (_OPTIONS if options.kind == "choice" else 1)
+            if steps:
+                lengths[arm.name, name] = Length(steps, steps * rows * row * len(options.rates))
+    return lengths
+
+
+def short_finetuning_warnings(plan: Plan, lengths: dict[tuple[str, str], Length]) -> list[str]:
+    arms: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for (arm, name), length in lengths.items():
+        if length.steps < FEWEST_STEPS:
+            arms[name, length.steps].append(arm)
     return [
         f"Warning: {name} gets about {steps} fine-tuning step(s)"
         + ("" if len(names) == len(plan.study.arms) else f" in {', '.join(names)}")

@@ -1,0 +1,71 @@
+"""What a check found, and running one so that no crash or hang ends the examination."""
+
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, Literal, NamedTuple
+
+from lm_ablate.launchers.processes import cause_of
+
+_SECONDS_ALLOWED = 900
+
+
+class Finding(NamedTuple):
+    title: str
+    state: Literal["ok", "advice", "failed"]
+    text: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        remedy = f"\n{'':8}{self.remedy}" if self.remedy else ""
+        return f"{self.state:8}{self.title}: {self.text}{remedy}"
+
+
+class Advice(Exception):
+    """A check passed, but there is something to gain. Its arguments are the text and remedy."""
+
+
+class Check(NamedTuple):
+    title: str
+    attempt: Callable[[], str]  # Returns what it saw, or raises.
+    remedy: str
+
+    def here(self) -> Finding:
+        try:
+            return Finding(self.title, "ok", self.attempt())
+        except Advice as advice:
+            return Finding(self.title, "advice", *advice.args)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            return Finding(self.title, "failed", cause, self.remedy)
+
+    def apart(self, seconds: float = _SECONDS_ALLOWED) -> Finding:
+        """In a process of its own, which also keeps CUDA out of this one."""
+        return self.start()(seconds)
+
+    def start(self) -> Callable[[float], Finding]:
+        """Returns what waits for the finding, for at most so many seconds from now."""
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        ours, theirs = context.Pipe()
+        process, started = context.Process(target=self._answer, args=(theirs,)), time.monotonic()
+        process.start()
+        theirs.close()
+
+        def wait(seconds: float) -> Finding:
+            try:
+                if ours.poll(max(started + seconds - time.monotonic(), 0)):
+                    return ours.recv()
+                return Finding(self.title, "failed", f"no answer in {seconds:.0f} s", self.remedy)
+            except EOFError:
+                process.join()
+                return Finding(self.title, "failed", cause_of(process.exitcode), self.remedy)
+            finally:
+                process.kill()
+                process.join()
+
+        return wait
+
+    def _answer(self, pipe: Connection) -> None:
+        pipe.send(self.here())

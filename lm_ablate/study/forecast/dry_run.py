@@ -1,0 +1,170 @@
+"""`--dry-run`: what a study would do and cost, with nothing run, written or downloaded."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lm_ablate.config.study import Arm, Study
+from lm_ablate.models.building import count_steps
+from lm_ablate.objectives.base import Objective
+from lm_ablate.plan.graph import WHOLE, Part, Plan
+from lm_ablate.plan.preflight import check_arms, outline_model
+from lm_ablate.plan.stage import PHASES, Stage
+from lm_ablate.study.forecast import demands
+from lm_ablate.study.forecast.demands import Demand, Range
+from lm_ablate.study.forecast.finetuning import (
+    Length,
+    finetuning_lengths,
+    short_finetuning_warnings,
+)
+from lm_ablate.study.forecast.repeats import repeat_warnings, stored_tokens
+from lm_ablate.study.searched import with_searched_settings
+from lm_ablate.training.cost import cost_of, count_parameters
+from lm_ablate.units import aligned, duration, size
+
+_BYTES_PER_WEIGHT, _BYTES_PER_TOKEN = 4, 3
+_CHECKPOINT_COPIES = 3 * 3  # Two and the one being written, each with weights and two moments.
+_HEADER = ["arm", "runs to do", "parameters", "steps", "tokens", "FLOPs a run", "time", "memory"]
+
+
+@dataclass
+class _Runs:
+    """An arm's pre-training that is still to do. The sizes are of one run."""
+
+    arm: Arm
+    model: Objective
+    count: int
+    steps: int
+    tokens: int
+    flops: float
+    demand: Demand | None
+
+
+def plan_text(study: Study, part: Part = WHOLE) -> str:
+    study, _ = with_searched_settings(study, required=False)
+    plan = Plan.of(study)
+    check_arms(study.arms)
+    to_run = {stage.path: stage for stage in plan.to_run(part)}
+    runs, lengths = _runs_of(plan, to_run), finetuning_lengths(plan)
+    by_name = {each.arm.name: each for each in runs}
+    lines = [
+        f"{study.name}: {len(study.arms)} arm(s), {study.seeds} seed(s), "
+        f"launcher={study.launcher_settings['launcher']}",
+        "",
+        *aligned(["stage", "planned", "cached", "to run"], _stage_rows(plan, to_run.values())),
+        "",
+        *aligned(_HEADER, [_arm_row(arm, by_name.get(arm.name)) for arm in study.arms]),
+        "",
+        *_time_lines(plan, runs, _finetuning_seconds(plan, by_name, lengths, to_run)),
+        *_disk_lines(plan, runs, to_run.values()),
+        *repeat_warnings(plan),
+        *short_finetuning_warnings(plan, lengths),
+        *study.all_notes,
+    ]
+    return "\n".join(lines)
+
+
+def _runs_of(plan: Plan, to_run: dict[str, Stage]) -> list[_Runs]:
+    """A run that several arms share counts for the first."""
+    found, left = [], set(to_run)
+    for arm in plan.study.arms:
+        paths = {cell.stage for cell in plan.cells if cell.arm == arm.name and cell.eval is None}
+        if model := outline_model(arm):
+            stage = plan.stages[min(paths)]
+            steps = count_steps(model, stage.settings, stage.classes)
+            tokens = steps * arm.settings.get("train.batch", 0) * model.layout.length
+            flops = tokens and tokens * cost_of(model).flops
+            demand = demands.demand_of(plan.study, arm, model, tokens) if tokens else None
+            found.append(_Runs(arm, model, len(paths & left), steps, tokens, flops, demand))
+        left -= paths
+    return found
+
+
+def _stage_rows(plan: Plan, asked: Iterable[Stage]) -> list[list[Any]]:
+    planned, undone, chosen = (
+        Counter(stage.kind for stage in stages)
+        for stages in (plan.stages.values(), plan.to_run(), asked)
+    )
+    return [[k, planned[k], planned[k] - undone[k], chosen[k]] for k in PHASES if planned[k]]
+
+
+def _arm_row(arm: Arm, runs: _Runs | None) -> list[Any]:
+    if runs is None:
+        return [arm.name, "", "unknown until fetched", *[""] * 5]
+    counts = (f"{each:,}" for each in (count_parameters(runs.model), runs.steps, runs.tokens))
+    row = [arm.name, runs.count, *counts, f"{runs.flops:.3g}"]
+    if (demand := runs.demand) is None:
+        return [*row, "", ""]
+    ranks = arm.settings["trainer.devices"] * arm.settings["trainer.nodes"]
+    time = " to ".join(dict.fromkeys(duration(each / ranks) for each in demand.seconds))
+    mark = "" if demand.measured_on else "~"
+    return [*row, mark + time, mark + size(demand.peak_bytes)]
+
+
+def _finetuning_seconds(
+    plan: Plan,
+    runs: dict[str, _Runs],
+    lengths: dict[tuple[str, str], Length],
+    to_run: dict[str, Stage],
+) -> list[Range]:
+    seconds = []
+    for cell in {cell.stage: cell for cell in plan.cells if cell.stage in to_run}.values():
+        length = lengths.get((cell.arm, (cell.eval or "").partition("@")[0]))
+        if length and (own := runs.get(cell.arm)):
+            # Six FLOPs for each weight, and about a quarter more for attention.
+            flops = 7.5 * sum(p.numel() for p in own.model.backbone.layers.parameters())
+            seconds += [
+                demands.assumed_seconds(
+                    plan.study, own.arm, own.model, flops * length.tokens, length.steps
+                )
+            ]
+    return seconds
+
+
+def _time_lines(plan: Plan, runs: list[_Runs], finetuning: list[Range]) -> list[str]:
+    training = [(each, each.demand) for each in runs if each.demand]
+    seconds = [demand.seconds for each, demand in training for _ in range(each.count)]
+    kinds = {demands.uses_gpu(plan.study, arm) for arm in plan.study.arms}
+    unit = "GPU-hours" if all(kinds) else "device-hours" if any(kinds) else "CPU hours"
+    is_guess = any(not demand.measured_on for _, demand in training)
+    flops = sum(each.flops * each.count for each in runs)
+    lines = [
+        f"Pre-training still to do: {flops:.3g} FLOPs, {'~' * is_guess}{_hours(seconds)} {unit}."
+    ]
+    if finetuning:
+        lines.append(f"Fine-tuning still to do: ~{_hours(finetuning)} {unit}, without scoring.")
+    if devices := sorted({demand.measured_on for _, demand in training if demand.measured_on}):
+        lines.append(
+            f"A run's time and memory were measured by `doctor`, on one {' or '.join(devices)}."
+        )
+    if is_guess or finetuning:
+        assumed = ", and ".join(demands.ASSUMPTIONS[kind] for kind in sorted(kinds))
+        advice = " `lm-ablate doctor` with the same words measures pre-training." * is_guess
+        lines.append(f"~ marks an estimate. It assumes that {assumed}.{advice}")
+    return lines
+
+
+def _hours(seconds: list[Range]) -> str:
+    ends = (float(f"{sum(each[end] for each in seconds) / 3600:.2g}") for end in (0, 1))
+    return " to ".join(dict.fromkeys(f"{hours:,.8g}" for hours in ends))
+
+
+def _disk_lines(plan: Plan, runs: list[_Runs], stages: Iterable[Stage]) -> list[str]:
+    kept = scratch = 0.0
+    for each in runs:
+        settings, weights = each.arm.settings, count_parameters(each.model) * _BYTES_PER_WEIGHT
+        keys = ("train.batch", "backbone.mem_len", "backbone.layers", "backbone.width")
+        memory = 3 * _BYTES_PER_WEIGHT * math.prod(settings.get(key) or 0 for key in keys)
+        kept += weights * each.count * (1 + len(settings.get("eval_at", ())))
+        scratch = max(scratch, _CHECKPOINT_COPIES * weights + memory)
+    lines = [
+        f"Disk: {size(kept)} of weights, and up to {size(scratch)} of checkpoints for each "
+        "running job."
+    ]
+    for store in (stage for stage in stages if stage.kind == "store"):
+        tokens = stored_tokens(store, plan.study.runs)
+        amount = f"~{size(tokens * _BYTES_PER_TOKEN)}" if tokens else "about as much as its text"
+        lines.append(f"The token store takes {amount}, and twice that while it is built.")
+    return lines

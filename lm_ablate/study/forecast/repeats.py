@@ -1,0 +1,56 @@
+"""Which arms would read their corpus many times over."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from lm_ablate.plan.graph import Plan
+from lm_ablate.plan.stage import Stage, StageFolder
+from lm_ablate.storage import read_record
+from lm_ablate.text import store
+from lm_ablate.text.reading.files import content_suffix, is_parquet
+from lm_ablate.text.reading.sources import TEXT_FILE
+from lm_ablate.units import size
+
+_MOST_PASSES = 4  # Muennighoff et al. (2023) found that many almost as good as new text.
+_BYTES_PER_TOKEN, _COMPRESSION = 3.5, 3
+
+
+def repeat_warnings(plan: Plan) -> list[str]:
+    """None where `corpus.tokens` asks for a small corpus, or the text is still to be fetched."""
+    names: dict[tuple[str, int], list[str]] = defaultdict(list)
+    arms = [arm for arm in plan.study.arms if arm.trains]
+    for arm in (arm for arm in arms if not arm.settings["corpus.tokens"]):
+        names[plan.store(arm)["store"], arm.settings["train.tokens"]].append(arm.name)
+    warnings = []
+    for (path, budget), some in names.items():
+        files = text_files(plan.stages[path], plan.study.runs)
+        tokens = stored_tokens(plan.stages[path], plan.study.runs)
+        if tokens and budget > _MOST_PASSES * tokens:
+            on_disk = size(sum(file.stat().st_size for file in files))
+            who = "" if len(some) == len(arms) else f" in {', '.join(some)}"
+            warnings.append(
+                f"Warning: train.tokens={budget:,}{who} reads the corpus about "
+                f"{budget / tokens:,.0f} times: it is {on_disk}, "
+                f"or about {tokens:,.0f} tokens. Beyond {_MOST_PASSES} passes, models learn it by "
+                "heart. Add text, or lower train.tokens."
+            )
+    return warnings
+
+
+def text_files(stage: Stage, runs: Path) -> list[Path]:
+    """Of a token store. Empty while some are still to be fetched."""
+    files = [Path(file) for file, _ in stage.inputs]
+    files += [runs / p / TEXT_FILE for role, p in stage.parents.items() if role.startswith("text")]
+    return files if all(file.exists() for file in files) else []
+
+
+def stored_tokens(stage: Stage, runs: Path) -> float:
+    """Counted if the store is built, else guessed from its files' sizes. 0 if unknown."""
+    if (folder := StageFolder(runs, stage.path)).is_done:
+        return read_record(folder.folder / store.RECORD_FILE, store.FORMAT)["tokens"]
+    return sum(map(_plain_bytes, text_files(stage, runs))) / _BYTES_PER_TOKEN
+
+
+def _plain_bytes(file: Path) -> int:
+    is_compressed = content_suffix(file) != file.suffix.lower() or is_parquet(file)
+    return file.stat().st_size * (_COMPRESSION if is_compressed else 1)

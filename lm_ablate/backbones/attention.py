@@ -14,6 +14,7 @@ from lm_ablate.backbones.cache import Earlier, KeyValueCache
 from lm_ablate.backbones.positions import Rotation
 from lm_ablate.kernels.attention import Pattern, Relative, fused_attention
 from lm_ablate.kernels.choice import fast_on_cpu
+from lm_ablate.kernels.numbering import first_numbers
 from lm_ablate.kernels.projections import Biases, Weights, joint_projections
 
 _MOST_KEYS = 1024  # Beyond it, torch's kernel is used where it can be, since it stores no weights.
@@ -121,9 +122,10 @@ def attend(
     """(B, Q, H * head width)"""
     is_in_order = view.penalty is None and (relative is None or relative.placing.keys is None)
     if is_in_order and fast_on_cpu(query) and (dropout or relative or key.shape[2] <= _MOST_KEYS):
-        view.pattern = view.pattern or Pattern(
-            view.mask(query), relative.placing if relative else None
-        )
+        if view.pattern is None or (dropout and not view.pattern.has_numbers):
+            allowed, keys = view.mask(query), key.shape[2]
+            numbers = first_numbers(query.shape, keys, view.content, allowed) if dropout else None
+            view.pattern = Pattern(allowed, relative.placing if relative else None, numbers)
         mixed = fused_attention(query, key, value, view.pattern, dropout, relative)
     elif relative is None and view.penalty is None:
         # Without a mask, this reaches the flash kernels.

@@ -43,10 +43,13 @@ class Relative(NamedTuple):
 class Pattern:
     """Who sees whom and from how far, as the C code reads it. The layers share one."""
 
-    def __init__(self, allowed: Tensor | None, placing: Placing | None) -> None:
-        """`allowed` is (B or 1, 1, Q, K). Every query must see some key."""
+    def __init__(
+        self, allowed: Tensor | None, placing: Placing | None, numbers: Tensor | None
+    ) -> None:
+        """`allowed` is (B or 1, 1, Q, K), and shows each query a key. Dropout needs `numbers`."""
         first, own_segment, key_segments = placing[:3] if placing else (None, None, None)
-        self.tensors = _padded(allowed), first, own_segment, _padded(key_segments)
+        self.has_numbers = numbers is not None
+        self.tensors = _padded(allowed), first, own_segment, _padded(key_segments), numbers
         self.lines = [_lines(each) for each in self.tensors]
         self.first_rows = [int(each) for each in first.aminmax()] if first is not None else [0, 0]
 

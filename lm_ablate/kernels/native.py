@@ -60,7 +60,7 @@ class Attention(ctypes.Structure):
         *((name, c_int) for name in ("rows", "heads", "queries", "keys", "width", "distances")),
         *(("groups", c_int), ("half", c_int), ("noise", Noise), ("terms", Terms)),
         *((name, Lines) for name in ("allowed", "first", "own_segment", "key_segments")),
-        *(("mixed", Lines), ("weights", Lines)),
+        *((name, Lines) for name in ("numbers", "mixed", "weights")),
     )
 
 

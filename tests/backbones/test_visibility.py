@@ -153,7 +153,7 @@ def test_relative_scores_equal_a_double_loop(sign):
     query = torch.randn(1, 2, 3, 8)
     biased = query + layer.content_bias[:, None]
     view = backbone.views(problem, [rows], 2)[0]
-    terms = layer.relative_terms(biased.transpose(1, 2).flatten(2), view)
+    terms = layer.relative_terms(view)
     scores = relative_scores(biased, terms, 5)
 
     distances = [[2, 1, 0, -1, -2], [3, 2, 1, 0, -1], [4, 3, 2, 1, 0]]

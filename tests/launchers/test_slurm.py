@@ -171,7 +171,7 @@ def test_a_job_that_times_out_is_requeued_and_ends_bit_identical(here, tmp_path)
 
 
 def test_doctor_tries_two_hosts_and_measures_for_the_dry_run(here):
-    words = [here.study("trainer.nodes: 2"), *ON_SLURM]
+    words = [here.study(""), *ON_SLURM, "trainer.nodes=2"]
     printed = here.run("doctor", *words).output
     hosts = 2 if "SEPARATE_HOSTS" in os.environ else 1
     assert f"2 ranks on {hosts} host(s) agree" in printed and "save and resume" in printed

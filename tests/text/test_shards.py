@@ -22,7 +22,10 @@ def corpus(tmp_path, monkeypatch):
     (rows := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, texts[:30])))
     (book := tmp_path / "b.txt").write_text("\n\n".join(texts[30:]))
     corpus = Corpus([rows, book], document_chars=700)
-    assert {bool(each.documents) for each in shards.shards_of(corpus)} == {False, True}
+    assert {bool(p.documents) for each in shards.shards_of(corpus) for p in each.pieces} == {
+        False,
+        True,
+    }
     return corpus
 
 
@@ -63,3 +66,11 @@ def test_a_workers_complaint_reaches_the_user(corpus, tokenizer, tmp_path):
     marked = Corpus(corpus.files, phrase_marks=["[[", "]]"])
     with pytest.raises(InputError, match=r"a\.jsonl"):
         build_store(marked, tokenizer, tmp_path / "parts", workers=2)
+
+
+def test_small_files_share_a_shard_and_keep_their_own_ends(tmp_path):
+    files = [tmp_path / f"{number}.txt" for number in range(20)]
+    for file in files:
+        file.write_text(f"File {file.stem}")
+    (shard,) = shards.shards_of(Corpus(files))
+    assert list(shard) == [[f"File {number}"] for number in range(20)]

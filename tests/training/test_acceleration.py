@@ -154,8 +154,8 @@ def skew_the_loss(monkeypatch):
 
 
 def lose_a_gradient(monkeypatch):
-    right = attention.tiled_attention
-    monkeypatch.setattr(attention, "tiled_attention", lambda q, k, *r: right(q, k.detach(), *r))
+    right = attention.fused_attention
+    monkeypatch.setattr(attention, "fused_attention", lambda q, k, *r: right(q, k.detach(), *r))
     return "auto", "its gradient of"
 
 

@@ -16,6 +16,7 @@ typedef struct {
     Noise noise;
     Terms terms;
     Lines allowed, first, own_segment, key_segments; /* Lines of keys are padded to LANES. */
+    Lines numbers; /* Of each query's weight for key 0, for dropout. */
     Lines mixed;   /* The result, or its gradient. */
     Lines weights; /* Kept for the backward pass, if given. A dropped one is negative. */
 } Attention;
@@ -129,7 +130,7 @@ INLINE void weigh(const Attention *a, Place at, Strip strip, int query, float *l
     EACH_VECTOR(j, keys) total += AT(line + j) = exponential(AT(line + j) - largest);
     const float share = 1.0f / sum_of(total);
     const Noise noise = a->noise;
-    const uint32_t unit = (((int64_t)at.row * a->heads + at.head) * a->queries + query) * a->keys + strip.first_key;
+    const uint32_t unit = a->numbers.data ? *LINE(int64_t, a->numbers, query) + strip.first_key : 0;
     EACH_VECTOR(j, keys) {
         const Vector weights = AT(line + j) * share, gain = gains(noise, unit + j);
         AT(line + j) = weights * gain;

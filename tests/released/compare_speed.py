@@ -43,7 +43,9 @@ def in_release(checkout, work, *arguments):
     sys.path.insert(0, str(checkout))
     for new, old in MOVED.items():
         sys.modules[f"lm_ablate.{new}"] = import_module(f"lm_ablate.{old}")
-    sys.modules["lm_ablate.objectives.learner"].optimizer_class = None  # Only the peer needs it.
+    # Today's modules import these, and do not need them here.
+    sys.modules["lm_ablate.objectives.learner"].optimizer_class = None
+    sys.modules["lm_ablate.training.machine"].peak_bytes = None
     import_module("lm_ablate.bench").__path__ = lm_ablate.bench.__path__
     work(*arguments)
 

@@ -58,11 +58,26 @@ class Results:
         """`effects.csv`"""
         return _frame(records.effects_csv(self._report))
 
-    def model(self, arm: str, seed: int | None = None, classes: Sequence[type] = ()) -> "Objective":
-        """By default its first seed's. Your own `classes` are found if their files are here."""
+    @cached_property
+    def multipliers(self) -> pd.DataFrame:
+        """`multipliers.csv`, which is empty without a ladder."""
+        return _frame(records.multipliers_csv(self._report))
+
+    def model(
+        self,
+        arm: str,
+        seed: int | None = None,
+        classes: Sequence[type] = (),
+        rung: int | None = None,
+    ) -> "Objective":
+        """By default of the first seed and the top rung. Your own `classes` are found if their
+        files are here."""
         from lm_ablate.models.files import load
 
-        cells = [cell for cell in self._manifest.cells if cell.eval is None]
+        if rung is not None and rung not in self._found.rungs:
+            raise InputError(f"The study has no rung {rung}.")
+        rung = max(self._found.rungs, default=None) if rung is None else rung
+        cells = [cell for cell in self._manifest.cells if (cell.eval, cell.rung) == (None, rung)]
         if not (seeds := {cell.seed: cell.stage for cell in cells if cell.arm == arm}):
             raise InputError(f"There is no arm '{arm}'.{suggestion(arm, {c.arm for c in cells})}")
         if (path := seeds.get(min(seeds) if seed is None else seed)) is None:

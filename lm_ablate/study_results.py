@@ -1,10 +1,10 @@
 """All that a report knows of a study, finished or not. The report reaches no further down."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from lm_ablate.config.study import Prediction, Published
+from lm_ablate.config.study import Prediction, Published, label_of
 from lm_ablate.evals.data.standing import OTHER_DATA
 from lm_ablate.evals.metric import NATS, Metric, percent
 from lm_ablate.evals.options import AT_RANDOM, BY_IMPORTANCE, FEWEST_STEPS
@@ -29,6 +29,7 @@ class ArmInfo:
     leaks: bool = False  # On purpose.
     is_control: bool = False  # Untrained.
     sources: tuple[str, ...] = ()  # Their names, if it gives them weights.
+    rung: int | None = None  # On a ladder, an arm has an entry for each.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Pretraining:
     curve: tuple[CurvePoint, ...]
     provenance: Provenance
     sources: tuple[tuple[int, int], ...] = ()  # With weights: each one's tokens read, and its size.
+    rung: int | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ class Measurement:
     questions: dict[str, str] = field(default_factory=dict)
     scorers: dict[str, str] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    rung: int | None = None
 
     def question(self, metric: str) -> tuple[str, str]:
         """Two scores compare only if this is equal."""
@@ -112,6 +115,7 @@ class Hole:
     state: Literal["diverged", "failed", "running", "waiting"]
     cause: str = ""
     log: str = ""  # Relative to `out`.
+    rung: int | None = None
 
 
 @dataclass(frozen=True)
@@ -150,6 +154,19 @@ class StudyResults:
     tunings: tuple[SearchResult, ...] = ()
     notes: tuple[str, ...] = ()
     theory: tuple[Prediction, ...] = ()
+    primary: str | None = None  # "EVAL.METRIC", as the keys of `margins`.
+    margins: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def rungs(self) -> list[int]:
+        """Empty without a ladder. Arms' names are distinct only within `on_rung`."""
+        return sorted({arm.rung for arm in self.arms if arm.rung is not None})
+
+    def on_rung(self, rung: int) -> "StudyResults":
+        parts = ("arms", "pretrainings", "measurements", "holes")
+        own: Any = {p: tuple(each for each in getattr(self, p) if each.rung == rung) for p in parts}
+        evals = (e for e in self.evals if any(e.name not in a.skipped_evals for a in own["arms"]))
+        return replace(self, evals=tuple(evals), **own)
 
     def measured(self, arm: str, name: str) -> list[Measurement]:
         """That arm's runs of that eval."""

@@ -28,6 +28,7 @@ _EXAMPLES = {
     "doctor": ["launcher=slurm out=$SCRATCH/ablation", "xlnet scale=laptop"],
     "status": ["xlnet"],
     "report": ["xlnet out=elsewhere/"],
+    "power": ["xlnet", "mine.yaml margins.cloze.loss=0.02"],
     "pack": ["xlnet mine.pack"],
     "merge": ["mine.pack yours.pack", "other-out/ out=here/"],
     "cancel": ["xlnet"],
@@ -120,6 +121,7 @@ def _add_study_commands(add: Adder) -> None:
         ("doctor", commands.doctor, "try this machine or cluster, and time a study's models"),
         ("status", commands.status, "show what is done, running, queued and failed"),
         ("report", commands.report, "write the table and page from whatever has finished"),
+        ("power", commands.power, "say how many seeds and hours each open comparison needs"),
         ("cancel", commands.cancel, "stop a study's Slurm jobs, and its stages on this machine"),
     ]:
         _with_study(add(name, command, text))

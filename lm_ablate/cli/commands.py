@@ -163,6 +163,15 @@ def report(options: argparse.Namespace) -> int:
     return 0
 
 
+def power(options: argparse.Namespace) -> int:
+    from lm_ablate.report.write import power_text
+    from lm_ablate.study.collect import collect_results
+
+    manifest, out = _last_run(options)
+    print(power_text(collect_results(manifest, out / "runs")))
+    return 0
+
+
 def pack(options: argparse.Namespace) -> int:
     from lm_ablate.study.packing import pack_study
 

@@ -1,11 +1,11 @@
-"""Scores to show beside ours: a study file's `published` and `theory` blocks."""
+"""What a study expects of its scores: `published`, `theory`, `primary` and `margins`."""
 
 import math
 import re
 
 from lm_ablate.config.study import Prediction, Published, Study
 from lm_ablate.config.values import parse_number
-from lm_ablate.config.written.layers import Given
+from lm_ablate.config.written.layers import COMMAND_LINE, Given, Layer
 from lm_ablate.config.written.study_file import flatten, mapping
 from lm_ablate.errors import raise_problems, suggestion
 
@@ -80,3 +80,38 @@ def read_theory(block: Given | None, study: Study) -> list[Prediction]:
             )
     raise_problems(problems)
     return predictions
+
+
+def read_planned(study: Study, base: Layer, primary: str | None) -> None:
+    """Sets `primary` and `margins`. A file's are dropped with an eval that a command leaves out."""
+    columns = {
+        f"{name}{at}.{metric}"
+        for arm in study.arms
+        for name in arm.evals
+        for at in ["", *(f"@{share:g}" for share in arm.settings.get("eval_at", ()))]
+        for metric in arm.settings[f"evals.{name}.metrics"]
+    }
+    is_narrowed = any(
+        given.place == COMMAND_LINE and key.partition(".")[0] in ("evals", "ladder")
+        for key, given in base.items()
+    )
+    problems = []
+
+    def is_column(key: str, given: Given) -> bool:
+        if key not in columns and (given.place == COMMAND_LINE or not is_narrowed):
+            problems.append(
+                f"{given.place}: '{key}' is no EVAL.METRIC of the table.{suggestion(key, columns)}"
+            )
+        return key in columns
+
+    if primary and is_column(primary, base["primary"]):
+        study.primary = primary
+    for written, given in base.items():
+        owner, _, key = written.partition(".")
+        if owner == "margins" and given.value is not None:
+            margin = parse_number(str(given.value))
+            if not key or margin is None or not 0 < margin < math.inf:
+                problems.append(f"{given.place}: margins needs `EVAL.METRIC: a number above 0`.")
+            elif is_column(key, given):
+                study.margins[key] = float(margin)
+    raise_problems(problems)

@@ -1,5 +1,7 @@
 """Which settings matter. One with no effect is an error, and only deciding ones reach keys."""
 
+import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +40,9 @@ _OPTIMIZERS_ARGUMENTS = {
     "train.epsilon": "eps",
     "train.weight_decay": "weight_decay",
 }
+_WATCHING = re.compile(
+    r"lightning\.[\w.]*(Monitor|ModelSummary|ProgressBar|ModelCheckpoint)", re.ASCII
+)
 # Of an eval's options.
 _PRESENTATION = ("title", "metrics", "micro_batch", "seeds", "skip", "get_from")
 
@@ -48,6 +53,12 @@ def reads_corpus(arm: Arm) -> bool:
         for name in arm.evals
     )
     return not arm.settings["pretrained"] or arm.trains or any(on_the_corpus)
+
+
+def acting_callbacks(arm: Arm) -> list[str]:
+    """A callback may change a run, so all count but those known only to watch."""
+    entries = arm.settings["trainer.callbacks"]
+    return [each for each in entries if not _WATCHING.fullmatch(json.loads(each)["_target_"])]
 
 
 def reason_for_no_effect(key: str, arm: Arm, switches: tuple[str, ...]) -> str | None:

@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lm_ablate.config.arm_settings import Resolver
-from lm_ablate.config.arms import DraftArm, draft_arms
-from lm_ablate.config.expectations import read_published, read_theory
+from lm_ablate.config.arms import draft_arms
+from lm_ablate.config.expectations import read_planned, read_published, read_theory
+from lm_ablate.config.ladder import branching_notes, order_problems, rungs_of
 from lm_ablate.config.launcher_settings import read_launcher
 from lm_ablate.config.relevance import deciding_settings, reads_corpus
 from lm_ablate.config.schema import StudyKeys
 from lm_ablate.config.study import Arm, Study
+from lm_ablate.config.study_arms import add_arms, is_study_key
 from lm_ablate.config.tune_block import read_search
-from lm_ablate.config.values import key_types
 from lm_ablate.config.written.groups import ARM_GROUPS, Groups, shipped
-from lm_ablate.config.written.layers import COMMAND_LINE, Layer, is_path_key, merged
+from lm_ablate.config.written.layers import Layer, is_path_key, merged
 from lm_ablate.config.written.overrides import expand_calls, parse_overrides
 from lm_ablate.config.written.study_file import StudyFile, StudyText, read_study_file
 from lm_ablate.errors import InputError, noted_in, raise_problems, suggestion
@@ -24,9 +24,6 @@ from lm_ablate.models.user_code import UserClass
 from lm_ablate.settings import section
 from lm_ablate.storage import digest
 from lm_ablate.text.reading.files import find_files
-
-# A command line that sets one of these may rightly leave some of the file's keys idle.
-_RESHAPING_KEYS = {*ARM_GROUPS, "pretrained", "train.tokens", "tokenizer.path", "corpus.path"}
 
 
 def find_study(name: str) -> Path:
@@ -65,15 +62,17 @@ def resolve_study(
     launcher_settings: dict[str, Any] = {}
     with noted_in(problems):
         launcher, launcher_settings = resolver.interpolating(lambda: read_launcher(resolver, base))
-    problems += resolver.problems + [
-        f"evals: '{name}' may hold only letters, digits, `_` and `-`."
-        for name in whole["evals"]
-        if not re.fullmatch(r"[\w-]+", name)
-    ]
+    problems += resolver.problems
     resolver.evals = list(dict.fromkeys(whole["evals"]))
-    base = {key: given for key, given in base.items() if not _is_study_key(key)}
+    general, base = base, {key: given for key, given in base.items() if not is_study_key(key)}
 
-    drafts = []
+    drafts, rungs = [], []
+    with noted_in(problems):
+        rungs = rungs_of(file.ladder, overrides.get("ladder"))
+    if "ladder" in file.base:
+        problems.append(
+            f"{file.base['ladder'].place}: `ladder` stands at the top, not under `base`."
+        )
     with noted_in(problems):
         drafts = draft_arms(file, grid)
     command = [*([study] if study else []), *arguments]
@@ -89,14 +88,24 @@ def resolve_study(
         launcher,
         launcher_settings,
     )
-    problems += _add_arms(resolved, drafts, base, resolver)
+    problems += add_arms(resolved, drafts, base, rungs, resolver)
+    problems += [
+        f"evals: '{name}' may hold only letters, digits, `_` and `-`."
+        for name in resolved.evals
+        if not re.fullmatch(r"[\w-]+", name)
+    ]
     if any("heldout" in arm.evals for arm in resolved.arms) and "heldout" not in resolved.evals:
         resolved.evals = [*resolved.evals, "heldout"]
     # A misspelt key can leave two arms alike, or the study without its corpus.
     is_as_meant = not problems
     problems += _twins(resolved, overrides) if is_as_meant else []
+    if is_as_meant:
+        problems += order_problems(resolved, rungs)
+        resolved.notes += branching_notes(resolved)
+        with noted_in(problems):
+            read_planned(resolved, general, whole["primary"])
     problems += _impossible(resolved, needs_text and is_as_meant)
-    if resolved.arms and len(resolved.arms) == len(drafts):
+    if resolved.arms and len(resolved.arms) == len(drafts) * max(len(rungs), 1):
         with noted_in(problems):
             resolved.published = read_published(file.published, resolved, list(file.arms))
         with noted_in(problems):
@@ -123,67 +132,8 @@ def _missing_files(study: Study) -> list[str]:
     return problems
 
 
-def _is_study_key(key: str) -> bool:
-    return key in key_types(StudyKeys) or key.split(".")[0] == "launcher"
-
-
 def _study_values(resolver: Resolver, base: Layer) -> dict[str, Any]:
     return resolver.interpolating(lambda: resolver.fill("", StudyKeys, [section(base, "")]))
-
-
-def _add_arms(study: Study, drafts: list[DraftArm], base: Layer, resolver: Resolver) -> list[str]:
-    problems: list[str] = []
-    idle: dict[str, str] = dict.fromkeys(base if drafts else (), "every arm sets its own")
-    for draft in drafts:
-        draft.own, inherited = map(resolver.groups.expanded, (draft.own, draft.inherited))
-        written = merged(inherited, draft.own)
-        problems += [
-            f"{given.place}: '{key}' is set for a whole study, not for one arm."
-            for key, given in draft.own.items()
-            if _is_study_key(key)
-        ]
-        written = {key: given for key, given in written.items() if not _is_study_key(key)}
-        try:
-            resolved = resolver.resolve(draft.name, merged(base, written))
-        except InputError as error:
-            problems += [*resolver.problems, str(error)]
-            idle = {}
-            continue
-        problems += resolved.problems
-        arm = replace(resolved.arm, baselines=draft.baselines, levels=draft.levels)
-        study.arms.append(arm)
-        if not (draft.is_whole and resolved.is_whole):  # What would have an effect is unknown.
-            idle = {}
-            continue
-        for key, reason in resolved.unused.items():
-            if key.startswith(("evals.", "finetune.")) or key not in written:
-                continue
-            if key in draft.own:
-                problems.append(
-                    f"{written[key].place}: {key} has no effect on arm '{arm.name}': {reason}."
-                )
-            else:
-                arm.notes.append(f"Does not inherit {key}: {reason}.")
-        for key in list(idle):
-            if key in resolved.unused:
-                idle[key] = resolved.unused[key]
-            elif key not in written:
-                del idle[key]
-    return problems + _idle_base_keys(study, base, idle)
-
-
-def _idle_base_keys(study: Study, base: Layer, idle: dict[str, str]) -> list[str]:
-    is_reshaped = any(base[key].place == COMMAND_LINE for key in _RESHAPING_KEYS & base.keys())
-    problems = []
-    for key, reason in idle.items():
-        is_typed = base[key].place == COMMAND_LINE
-        # Spare data paths cannot change a number: the column or the corpus is plainly absent.
-        is_spare = key.startswith(("evals.", "finetune.")) or key == "corpus.path"
-        if is_spare or (is_reshaped and not is_typed):
-            study.notes += [f"{key} is not used: {reason}."] if is_typed or not is_spare else []
-        elif is_typed or reason != "every arm sets its own":
-            problems.append(f"{base[key].place}: {key} has no effect: {reason}.")
-    return problems
 
 
 def _twins(study: Study, overrides: Layer) -> list[str]:
@@ -196,7 +146,11 @@ def _twins(study: Study, overrides: Layer) -> list[str]:
         ]
         settings = deciding_settings(arm.settings)
         identity = digest(
-            [classes, {k: v for k, v in settings.items() if k not in (*ARM_GROUPS, "seed_offset")}]
+            [
+                arm.rung,
+                classes,
+                {k: v for k, v in settings.items() if k not in (*ARM_GROUPS, "seed_offset")},
+            ]
         )
         for other in seen.setdefault(identity, []):
             if abs(arm.settings["seed_offset"] - other.settings["seed_offset"]) < study.seeds:

@@ -19,6 +19,10 @@ def schema_of(role: str, choice: str | UserClass) -> type:
     return CLASS_KEYS[role.partition(".")[0]][choice]
 
 
+def label_of(arm: str, rung: int | None) -> str:
+    return arm if rung is None else f"{arm}, rung {rung}"
+
+
 @dataclass
 class Arm:
     name: str
@@ -33,6 +37,11 @@ class Arm:
     plugins: dict[str, UserClass] = field(default_factory=dict)  # Optimiser and so on, by label.
     inherited: list[UserClass] = field(default_factory=list)  # Those of its `pretrained` model.
     referred: set[str] = field(default_factory=set)  # The keys that a `${...}` names.
+    rung: int | None = None  # Of the ladder, if there is one. The arm has an entry for each.
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name, self.rung)
 
     def section(self, name: str) -> dict[str, Any]:
         return section(self.settings, name)
@@ -136,6 +145,18 @@ class Study:
     search: Search | None = None
     theory: list[Prediction] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    primary: str | None = None  # "EVAL.METRIC", as the keys of `margins`.
+    margins: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def top_arms(self) -> list[Arm]:
+        """Each arm once."""
+        return [arm for arm in self.arms if arm.rung == self.arms[-1].rung]
+
+    @property
+    def extent(self) -> str:
+        count = len(self.top_arms)
+        return f"{count} arm(s)" + f", {len(self.arms) // count} rungs" * (len(self.arms) > count)
 
     @property
     def runs(self) -> Path:
@@ -143,7 +164,8 @@ class Study:
 
     @property
     def all_notes(self) -> list[str]:
-        return [*self.notes, *(f"{arm.name}: {note}" for arm in self.arms for note in arm.notes)]
+        own = (f"{arm.name}: {note}" for arm in self.arms for note in arm.notes)
+        return [*self.notes, *dict.fromkeys(own)]
 
     def seeds_of(self, arm: Arm) -> range:
         offset = arm.settings["seed_offset"]

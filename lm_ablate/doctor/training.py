@@ -128,7 +128,7 @@ def _model_checks(study: Study, gpu: bool, folder: Path) -> list[Check]:
     remedy = "If memory ran out, lower trainer.micro_batch or set trainer.recompute=true."
     return [
         Check(
-            ", ".join(arm.name for arm in arms),
+            ", ".join(dict.fromkeys(arm.name for arm in arms)),
             partial(_measure, arms[0], _runner_for(arms[0], gpu, folder), file),
             remedy,
         )

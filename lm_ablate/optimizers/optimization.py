@@ -47,14 +47,17 @@ class Optimization:
             raise InputError(f"train.cooldown is {self.cooldown}; it cannot be negative.")
 
     def rate_at(self, step: int, steps: int) -> float:
-        warmup, cooldown = steps_in(self.warmup, steps), steps_in(self.cooldown, steps)
-        if step < warmup:
+        if step < (warmup := steps_in(self.warmup, steps)):
             return self.rate * (step + 1) / warmup
-        decay = min(steps - warmup, cooldown) if self.schedule == "wsd" else steps - warmup
+        decay = self.decay_steps(steps)
         left = min(max(steps - step, 0) / max(decay, 1), 1)
         return self.rate * (
             self.final_rate + (1 - self.final_rate) * SCHEDULES[self.schedule](left)
         )
+
+    def decay_steps(self, steps: int) -> int:
+        rest = max(steps - steps_in(self.warmup, steps), 0)
+        return min(rest, steps_in(self.cooldown, steps)) if self.schedule == "wsd" else rest
 
     def build(self, groups: list[dict[str, Any]], may_fuse: bool) -> Any:
         kind = optimizer_class(self.optimizer)

@@ -1,25 +1,23 @@
 """The stages that a study needs. Equal work gets an equal key, and so runs once."""
 
-import json
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from lm_ablate.config.relevance import decides_result
+from lm_ablate.config.ladder import reason_not_to_branch, series_of
+from lm_ablate.config.relevance import acting_callbacks, decides_result
 from lm_ablate.config.study import Arm, Study
 from lm_ablate.errors import InputError, suggestion
 from lm_ablate.evals.options import TextData
 from lm_ablate.models.user_code import UserClass
 from lm_ablate.plan.inputs import TASK_SOURCE_KEYS, InputPlan, inherited_classes, task_class
-from lm_ablate.plan.stage import Stage, paths_to_run
+from lm_ablate.plan.keys import stage_key
+from lm_ablate.plan.stage import Stage, StageFolder, paths_to_run
 from lm_ablate.settings import section
+from lm_ablate.storage import digest
 
 MAX_STAGES = 200_000
-_WATCHING = re.compile(
-    r"lightning\.[\w.]*(Monitor|ModelSummary|ProgressBar|ModelCheckpoint)", re.ASCII
-)
 _MODEL_SECTIONS = ("objective.", "backbone.", "targets.", "head.", "data.")
 
 
@@ -31,6 +29,7 @@ class Cell(NamedTuple):
     eval: str | None
     finetune_seed: int | None
     stage: str
+    rung: int | None = None
 
 
 class Part(NamedTuple):
@@ -57,7 +56,7 @@ class Plan(InputPlan):
         # Seed by seed, so that a whole table is there early.
         for index in range(study.seeds):
             seeds = [(arm, study.seeds_of(arm)[index]) for arm in study.arms]
-            models = [plan.pretrain(arm, seed) for arm, seed in seeds]
+            models = [plan.pretrain(arm, seed, budgets=plan._budgets(arm)) for arm, seed in seeds]
             for (arm, seed), model in zip(seeds, models, strict=True):
                 plan._add_cells(arm, seed, model)
         return plan
@@ -74,7 +73,7 @@ class Plan(InputPlan):
         return [stage for path, stage in self.stages.items() if path in paths]
 
     def _results_of(self, part: Part) -> set[str]:
-        arms = {arm.name: arm for arm in self.study.arms}
+        arms = {arm.name for arm in self.study.arms}
         for name in (name for name in part.arms if name not in arms):
             raise InputError(f"--only: the study has no arm '{name}'.{suggestion(name, arms)}")
         cells = [cell for cell in self.cells if not part.arms or cell.arm in part.arms]
@@ -83,7 +82,8 @@ class Plan(InputPlan):
             raise InputError(f"--only-seed: there is no seed {seed}, only {str(seeds)[1:-1]}.")
         cells = [cell for cell in cells if not part.seeds or cell.seed in part.seeds]
         paths = {cell.stage for cell in cells}
-        for arm in (arms[name] for name in {cell.arm for cell in cells}):
+        names = {cell.arm for cell in cells}
+        for arm in (arm for arm in self.study.arms if arm.name in names):
             paths |= {self._check(arm).path}
             paths |= {stage.path for name in arm.evals if (stage := self.overlap(arm, name))}
         return paths
@@ -98,7 +98,7 @@ class Plan(InputPlan):
         return self.study.seeds * sum(per_seed)
 
     def _add_cells(self, arm: Arm, seed: int, model: Stage) -> None:
-        self.cells.append(Cell(arm.name, seed, None, None, model.path))
+        self.cells.append(Cell(arm.name, seed, None, None, model.path, arm.rung))
         for name in arm.evals:
             self.overlap(arm, name)
             count = arm.settings.get(f"evals.{name}.seeds")
@@ -106,7 +106,9 @@ class Plan(InputPlan):
                 for finetune_seed in range(count) if count else [None]:
                     stage = self.evaluate(arm, seed, model, name, finetune_seed, at)
                     column = name if at is None else f"{name}@{at:g}"
-                    self.cells.append(Cell(arm.name, seed, column, finetune_seed, stage.path))
+                    self.cells.append(
+                        Cell(arm.name, seed, column, finetune_seed, stage.path, arm.rung)
+                    )
 
     def overlap(self, arm: Arm, name: str) -> Stage | None:
         is_running_text = getattr(arm.kind_of(name).options, "is_running_text", True)
@@ -130,9 +132,12 @@ class Plan(InputPlan):
             if isinstance(evals[name].get("rate"), list) and arm.is_finetuned_on(name):
                 parents[f"evals.{name}"] = self.task(arm, name)["task"]
         classes = user_classes(arm) | {f"evals.{name}": own for name, own in arm.tasks.items()}
-        return self._add("check", f"check {arm.name}", settings, parents, classes=classes)
+        return self._add("check", f"check {arm.label}", settings, parents, classes=classes)
 
-    def pretrain(self, arm: Arm, seed: int, trial: dict[str, Any] | None = None) -> Stage:
+    def pretrain(
+        self, arm: Arm, seed: int, trial: dict[str, Any] | None = None, budgets: Sequence[int] = ()
+    ) -> Stage:
+        """With the `budgets` of several rungs it branches from their trunk, and keeps its key."""
         settings = model_settings(arm)
         settings |= {key: value for key, value in arm.keyed.items() if key.startswith("train.")}
         parents = self._imported(arm)
@@ -148,22 +153,58 @@ class Plan(InputPlan):
             }
             settings |= _weights(arm) | _behaviour(arm)
             classes |= arm.plugins
-            reference = next(each for each in self.study.arms if each.trains)
+            reference = self._reference(arm)
             if self.study.hold != "tokens" and model_settings(reference) != model_settings(arm):
                 settings["hold"] = {"equal": self.study.hold, "to": model_settings(reference)}
                 classes |= {
                     f"reference {role}": user for role, user in user_classes(reference).items()
                 }
         check = self._once(("check", arm.settings, arm.name), lambda: self._check(arm))
+        runtime = _runtime(arm) | {"distributed": arm.trains, "study": self.study.name}
+        rest: dict[str, Any] = {"after": [check.path], "runtime": runtime, "classes": classes}
+        if budgets:
+            trunk = self._trunk(f"{arm.name}, seed {seed}: trunk", settings, parents, budgets, rest)
+            rest |= {"after": [check.path, trunk.path], "runtime": runtime | {"trunk": trunk.path}}
         return self._add(
-            "pretrain",
-            f"{arm.name}, seed {seed}",
-            settings | (trial or {}),
-            parents,
-            after=[check.path],
-            runtime=_runtime(arm) | {"distributed": arm.trains, "study": self.study.name},
-            classes=classes,
+            "pretrain", f"{arm.label}, seed {seed}", settings | (trial or {}), parents, **rest
         )
+
+    def _reference(self, arm: Arm) -> Arm:
+        """The arm whose budget `hold` gives to the others."""
+        return next(each for each in self.study.arms if each.trains and each.rung == arm.rung)
+
+    def _budgets(self, arm: Arm) -> list[int]:
+        """The tokens of the rungs that share a trunk with this one, if any do."""
+
+        def kind(each: Arm) -> list[Any]:
+            held = self.study.hold != "tokens" and model_settings(self._reference(each))
+            return [series_of(each), _runtime(each), held]
+
+        def find() -> list[int]:
+            rungs = [each for each in self.study.arms if each.name == arm.name and each.trains]
+            tokens = {each.settings["train.tokens"] for each in rungs if kind(each) == kind(arm)}
+            return sorted(tokens) if len(tokens) > 1 and not reason_not_to_branch(arm) else []
+
+        is_on_a_ladder = arm.trains and arm.rung is not None
+        return self._once(("budgets", arm.name, arm.rung), find) if is_on_a_ladder else []
+
+    def _trunk(
+        self,
+        label: str,
+        settings: dict[str, Any],
+        parents: dict[str, str],
+        budgets: Sequence[int],
+        rest: dict[str, Any],
+    ) -> Stage:
+        """Its key begins as those of the same run's trunks for other rungs, whose work it takes."""
+        family = stage_key("pretrain", settings | {"train.tokens": None}, parents)
+        found = (self.study.runs / "trunk").glob(f"{family}-*")
+        paths = sorted(f"trunk/{folder.name}" for folder in found)
+        earlier = [path for path in paths if StageFolder(self.study.runs, path).is_done]
+        own = settings | {"train.tokens": budgets[-1], "budgets": list(budgets)}
+        rest = rest | {"runtime": rest["runtime"] | {"earlier": earlier}}
+        stage = Stage("trunk", f"{family}-{digest(list(budgets))[:8]}", label, own, parents, **rest)
+        return self.stages.setdefault(stage.path, stage)
 
     def evaluate(
         self,
@@ -181,7 +222,7 @@ class Plan(InputPlan):
         settings = {"options": _eval_settings(arm, name), "at": at, "split": split} | (trial or {})
         if (revision := revision or arm.kind_of(name).revision) > 1:
             settings["revision"] = revision
-        label = f"{arm.name}, seed {seed}: {name}" + (f"@{at:g}" if at else "")
+        label = f"{arm.label}, seed {seed}: {name}" + (f"@{at:g}" if at else "")
         if finetune_seed is not None:
             settings |= {
                 "seeds": [seed, finetune_seed],
@@ -217,9 +258,8 @@ def _weights(arm: Arm) -> dict[str, Any]:
 
 
 def _behaviour(arm: Arm) -> dict[str, Any]:
-    """What else changes a run. A callback may, so all count but those known only to watch."""
-    entries = arm.settings["trainer.callbacks"]
-    acting = [each for each in entries if not _WATCHING.fullmatch(json.loads(each)["_target_"])]
+    """What else changes a run."""
+    acting = acting_callbacks(arm)
     # Released runs ignored an objective's scheduler, and must not be served for it.
     own = arm.classes["objective"]
     is_scheduled = isinstance(own, UserClass) and own.may_have_a_scheduler

@@ -41,7 +41,7 @@ def check_arms(arms: list[Arm]) -> None:
                 evals = {name: arm.section(f"evals.{name}") for name in arm.evals}
                 check_model(model, arm.settings.get("train.batch"), evals, arm.tasks)
         except InputError as error:
-            faults.setdefault(str(error), []).append(f"'{arm.name}'")
+            faults.setdefault(str(error), []).append(f"'{arm.label}'")
     raise_problems(
         fault if len(names) == len(arms) else f"In {', '.join(names)}: {fault}"
         for fault, names in faults.items()

@@ -20,12 +20,13 @@ PHASES = {
     "text": 2,
     "check": 2,
     "overlap": 3,
+    "trunk": 3,
     "pretrain": 3,
     "eval": 3,
 }
 NEEDS_NETWORK = ("download", "import")
-COMPUTE = ("pretrain", "eval")
-RESULTS = ("task", "text", "overlap", "check", *COMPUTE)  # The others only serve these.
+COMPUTE = ("trunk", "pretrain", "eval")
+RESULTS = ("task", "text", "overlap", "check", "pretrain", "eval")  # The others only serve these.
 INHERITED = "pretrained."  # Before the role of a class that the `pretrained` model is made of.
 OVERLAP_FILE = "overlap.json"
 MERGED = "merged"  # Below `runs`. Results from elsewhere, on which no stage can be built.

@@ -3,11 +3,12 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lm_ablate.report import wording
 from lm_ablate.report.layout import Table
-from lm_ablate.report.sections import audit, tables
+from lm_ablate.report.sections import audit, ladders, tables
+from lm_ablate.report.sections.findings import findings_of
 from lm_ablate.report.sections.health import Flag, check_health
 from lm_ablate.report.sections.instruments import instruments_table
 from lm_ablate.report.sections.paper import published_table
@@ -15,13 +16,18 @@ from lm_ablate.report.sections.rates import rates_table
 from lm_ablate.report.sections.searches import tuning_table
 from lm_ablate.report.sections.theory import theory_table
 from lm_ablate.report.stats.analysis import Column, analyse
+from lm_ablate.report.stats.ladder import Ladder, analyse_ladder
 from lm_ablate.study_results import StudyResults
 
 
 @dataclass(frozen=True)
 class Report:
-    results: StudyResults
-    columns: list[Column]
+    study: StudyResults
+    results: StudyResults  # What the main tables show: on a ladder, the highest rung with scores.
+    columns: list[Column]  # Of `results`, without the empty ones.
+    every_column: dict[int | None, list[Column]]  # By rung.
+    ladder: Ladder | None
+    findings: list[str]
     summary: str
     command: str
     tables: dict[str, Table]  # By name, in reading order; only those that have rows.
@@ -42,17 +48,35 @@ class Report:
         return {heading: items for heading, items in lists.items() if items}
 
 
-def build_report(results: StudyResults) -> Report:
-    columns = analyse(results)
-    health = check_health(results, columns)
+def build_report(study: StudyResults) -> Report:
+    ladder, results = analyse_ladder(study) if study.rungs else None, study
+    by_rung: dict[int | None, list[Column]] = {}
+    for rung in ladder.rungs if ladder else ():
+        by_rung[rung.number] = list(rung.columns.values())
+        if results is study or any(run.arm in rung.flops for run in rung.results.measurements):
+            results = rung.results
+    by_rung = by_rung or {None: analyse(study)}
+    columns = [column for column in by_rung[_rung_of(results)] if column.samples]
+    health = check_health(results, by_rung[_rung_of(results)])
+    health += _health_elsewhere(ladder, results, health) if ladder else []
     flagged = {cell for flag in health for cell in flag.cells}
     audits = audit.audit_study(results)
-    confounded = {(a.contrast.subject, a.contrast.against) for a in audits if a.warnings}
+    confounds = {
+        (a.contrast.subject, a.contrast.against): " ".join(a.warnings) for a in audits if a.warnings
+    }
+    confounded = set(confounds)
+    of_ladders = (
+        ladders.trends_table,
+        ladders.multipliers_table,
+        ladders.rungs_table,
+        ladders.forecast_table,
+    )
     found = [
         tables.scores_table(results, columns, flagged),
         tables.differences_table(columns, flagged, confounded),
         tables.grid_table(columns, flagged),
         tables.slopes_table(columns, flagged),
+        *(table(ladder) for table in of_ladders if ladder),
         published_table(results, columns),
         theory_table(results, columns),
         rates_table(results),
@@ -63,9 +87,15 @@ def build_report(results: StudyResults) -> Report:
         tuning_table(results.tunings),
     ]
     return Report(
+        study=study,
         results=results,
         columns=columns,
-        summary=_summary(results),
+        every_column=by_rung,
+        ladder=ladder,
+        findings=findings_of(
+            replace(results, holes=study.holes), columns, ladder, health, confounds
+        ),
+        summary=_summary(results, study),
         command=shlex.join(("lm-ablate", *results.command)),
         tables={table.name: table for table in found if table and table.rows},
         health=health,
@@ -76,15 +106,40 @@ def build_report(results: StudyResults) -> Report:
     )
 
 
-def _summary(results: StudyResults) -> str:
+def _rung_of(results: StudyResults) -> int | None:
+    return max(results.rungs, default=None)
+
+
+def _health_elsewhere(ladder: Ladder, shown: StudyResults, known: list[Flag]) -> list[Flag]:
+    """What only other rungs are flagged for. It undermines trends and multipliers."""
+    rungs, flags = defaultdict(list), {}
+    for rung in (rung for rung in ladder.rungs if rung.results is not shown):
+        for flag in check_health(rung.results, list(rung.columns.values())):
+            if all(flag.text != other.text for other in known) and flag.kind != "versions":
+                rungs[flag.text].append(str(rung.number))
+                flags[flag.text] = flag
+    return [
+        Flag(
+            flag.kind,
+            f"On rung {wording.listed(rungs[text], len(ladder.rungs))}: {text}",
+            (),
+            flag.cells,
+        )
+        for text, flag in flags.items()
+    ]
+
+
+def _summary(results: StudyResults, study: StudyResults) -> str:
     parts = [wording.counted(len(results.arms), "arm")]
     if counts := sorted({len(arm.seeds) for arm in results.arms}):
         fewest = f"{counts[0]} to " if len(counts) > 1 else ""
         parts.append(f"{fewest}{wording.counted(counts[-1], 'seed')}")
     if len(results.arms) > 1:
         parts.append(f"{audit.HELD[results.hold]} held equal")
-    if results.holes:
-        parts.append(f"INCOMPLETE: {wording.counted(len(results.holes), 'stage')} without a result")
+    if study.rungs:
+        parts.append(f"scores of rung {_rung_of(results)} (of 0 to {study.rungs[-1]})")
+    if study.holes:
+        parts.append(f"INCOMPLETE: {wording.counted(len(study.holes), 'stage')} without a result")
     return ", ".join(parts)
 
 

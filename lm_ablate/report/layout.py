@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 from rich.cells import cell_len
 
@@ -36,20 +37,28 @@ class Table:
     numeric: bool = True
 
 
-def split_columns(widths: Sequence[int], room: int) -> list[list[int]]:
-    """The columns after the first, in as few runs as fit beside it, and of about equal width."""
-    blocks = _fill(widths, room)
-    while room > 0 and len(tighter := _fill(widths, room := room - 1)) == len(blocks):
+def split_columns(widths: Sequence[int], room: int, header: Sequence[Cell]) -> list[list[int]]:
+    """The columns after the first, in as few runs as fit beside it, and of about equal width.
+
+    Those under one title stay together, if they fit at all.
+    """
+    units: list[list[int]] = []
+    for _, alike in groupby(range(1, len(widths)), lambda column: header[column].main):
+        columns = list(alike)
+        fits = sum(widths[i] for i in (0, *columns)) <= room
+        units += [columns] if fits else [[column] for column in columns]
+    blocks = _fill(units, widths, room)
+    while room > 0 and len(tighter := _fill(units, widths, room := room - 1)) == len(blocks):
         blocks = tighter
     return blocks
 
 
-def _fill(widths: Sequence[int], room: int) -> list[list[int]]:
+def _fill(units: Sequence[list[int]], widths: Sequence[int], room: int) -> list[list[int]]:
     blocks: list[list[int]] = [[]]
-    for column in range(1, len(widths)):
-        if blocks[-1] and sum(widths[i] for i in (0, *blocks[-1], column)) > room:
+    for unit in units:
+        if blocks[-1] and sum(widths[i] for i in (0, *blocks[-1], *unit)) > room:
             blocks.append([])
-        blocks[-1].append(column)
+        blocks[-1] += unit
     return blocks
 
 
@@ -61,7 +70,7 @@ def split_table(table: Table, room: int) -> list[Table]:
         for column in zip(*grid, strict=True)
     ]
     parts = []
-    for block in split_columns(widths, room):
+    for block in split_columns(widths, room, table.header):
         header, *rows = ([row[i] for i in (0, *block)] for row in grid)
         parts.append(replace(table, header=header, rows=rows))
     return parts

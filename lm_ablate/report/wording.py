@@ -1,16 +1,19 @@
 """How numbers and names are written, the same way in every output."""
 
 import json
+import math
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lm_ablate.report.stats.analysis import Column
+from lm_ablate.report.stats.analysis import Column, Effect
+from lm_ablate.report.stats.multipliers import Multiplier
 from lm_ablate.study_results import Metric
 
 ABSENT = "–"
 UNSET = "unset"  # A setting that does not apply to an arm.
 AT_FLOOR = "at floor"
+PRIMARY = "primary"
 
 
 def one_line(text: str) -> str:
@@ -20,7 +23,7 @@ def one_line(text: str) -> str:
 
 def metric_name(column: Column) -> str:
     name = column.measure.title + " ↓" * column.measure.lower_is_better
-    return name + f", {AT_FLOOR}" * bool(column.floor)
+    return name + f", {PRIMARY}" * column.is_primary + f", {AT_FLOOR}" * bool(column.floor)
 
 
 def column_name(column: Column) -> str:
@@ -33,6 +36,30 @@ def panel_title(column: Column) -> str:
 
 def score(value: float, measure: Metric, *, signed: bool = False) -> str:
     return f"{value:{'+' if signed else ''}.{measure.places}f}"
+
+
+def bounds(effect: Effect, measure: Metric) -> str:
+    ends = (score(end, measure, signed=True) for end in effect.bounds or ())
+    return f"[{', '.join(ends)}]" if effect.bounds else ""
+
+
+def multiple(multiplier: Multiplier) -> tuple[str, str]:
+    """Its value or its bound, and the interval of a value."""
+    value, low, high = multiplier.value, multiplier.low, multiplier.high
+    if value is None:
+        ends = [f"over {low:.2f}×"] if low else []
+        ends += [f"under {high:.2f}×"] if high and high < math.inf else []
+        return " and ".join(ends) or "open", ""
+    if low is None or high is None:
+        return f"{value:.2f}×", ""
+    ends = [f"{end:.2f}" if 0 < end < math.inf else "open" for end in (low, high)]
+    return f"{value:.2f}×", f"[{', '.join(ends)}]"
+
+
+def listed(words: Sequence[str], most: int = 4) -> str:
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def quantity(value: float) -> str:

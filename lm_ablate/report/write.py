@@ -9,24 +9,27 @@ from lm_ablate.report.figures.context_curves import draw_context
 from lm_ablate.report.figures.curves import draw_curves
 from lm_ablate.report.figures.forest import draw_forest
 from lm_ablate.report.figures.head_curves import draw_pruning
+from lm_ablate.report.figures.rungs import draw_ladder
 from lm_ablate.report.figures.trends import draw_trends
 from lm_ablate.report.formats import records
 from lm_ablate.report.formats.latex import render_latex
 from lm_ablate.report.formats.markdown import render_markdown
 from lm_ablate.report.formats.page import render_page
-from lm_ablate.report.formats.terminal import WIDTH, render_terminal
+from lm_ablate.report.formats.tensorboard import write_hparams, write_ladder
+from lm_ablate.report.formats.terminal import WIDTH, render_terminal, table_lines
+from lm_ablate.report.sections.seeds import seeds_table
 from lm_ablate.storage import write_bytes, write_record
 from lm_ablate.study_results import StudyResults
 
 _NARROWEST = 40
 _NO_FONT = (
-    "Some figures are saved as SVG only, since no installed font has all the characters in "
-    "their labels.\nFor PDFs, install one that does, such as Noto Sans CJK.\n\n"
+    "\nSome figures are saved as SVG only, since no installed font has all the characters in "
+    "their labels.\nFor PDFs, install one that does, such as Noto Sans CJK.\n"
 )
 
 
-def write_report(results: StudyResults, folder: Path) -> str:
-    """Write the report's files into `folder`, and return the text for the terminal.
+def write_report(results: StudyResults, folder: Path, logs: Path | None = None) -> str:
+    """Write the report's files into `folder` and TensorBoard's into `logs`, and return its text.
 
     Everything is rendered before anything is written, so that an error leaves the last report
     whole. Files of other names are the user's, and stay.
@@ -38,7 +41,8 @@ def write_report(results: StudyResults, folder: Path) -> str:
     files: dict[str, str | bytes | None] = {
         "scores.csv": records.scores_csv(results),
         "effects.csv": records.effects_csv(report),
-        "table.md": render_markdown(report),
+        "multipliers.csv": records.multipliers_csv(report) if report.ladder else None,
+        "table.md": render_markdown(report, drawings),
         "table.tex": render_latex(report),
         "report.html": render_page(report, drawings),
     }
@@ -52,14 +56,27 @@ def write_report(results: StudyResults, folder: Path) -> str:
             continue
         write_bytes(folder / name, content.encode() if isinstance(content, str) else content)
     write_record(folder / "study.json", record, records.STUDY_FORMAT)
+    if logs:
+        write_hparams(results, logs)
+        write_ladder(report.ladder, logs)
     lacks_font = any(drawing.pdf is None for drawing in drawings.values())
-    width = max(shutil.get_terminal_size((WIDTH, 0)).columns, _NARROWEST)
-    return (_NO_FONT if lacks_font else "") + render_terminal(report, width)
+    return render_terminal(report, _width()) + (_NO_FONT if lacks_font else "")
+
+
+def power_text(results: StudyResults) -> str:
+    report = build_report(results)
+    table = seeds_table(report.results, report.columns)
+    return "\n".join(table_lines(table, _width())) if table.rows else "No comparison is open."
+
+
+def _width() -> int:
+    return max(shutil.get_terminal_size((WIDTH, 0)).columns, _NARROWEST)
 
 
 def _figures(report: Report) -> dict[str, Drawing | None]:
     return {
         "effects": draw_forest("effects", [(c, c.differences) for c in report.columns]),
+        "ladder": draw_ladder(report.ladder),
         "factors": draw_forest("factors", [(c, c.grid_effects) for c in report.columns]),
         "trends": draw_trends(report.columns),
         "context": draw_context(report.results),

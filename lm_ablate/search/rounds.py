@@ -7,6 +7,7 @@ So there is no search state to lose: after a kill, replaying the rounds ends whe
 from dataclasses import dataclass
 from itertools import chain
 
+from lm_ablate.config.ladder import series_of
 from lm_ablate.config.study import Study
 from lm_ablate.config.tune_block import spaces_of
 from lm_ablate.errors import InputError
@@ -18,7 +19,7 @@ from lm_ablate.search.trials import Searcher
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.reporting import log_trials
 from lm_ablate.study.running import Ending, Say, launch
-from lm_ablate.study.searched import save_tuning, search_file
+from lm_ablate.study.searched import Choices, save_tuning, search_file
 from lm_ablate.study_results import SearchResult
 
 
@@ -57,18 +58,23 @@ class _Tuner:
         self.unfinished: list[str] = []
         self._lost: set[str] = set()
         trials: dict[tuple[str, str, int], str] = {}
+        choices, waiting = Choices(study.search), set()
         for arm in study.arms:
-            model = None
-            for target, space in spaces_of(arm, study.search).items():
+            if (series := series_of(arm)) in waiting:  # For the choices of a lower rung.
+                continue
+            model, (arm, spaces, chosen) = None, choices.start(arm)
+            for target, space in spaces.items():
                 searcher = Searcher(self.plan, arm, target, space, model)
                 tuning = searcher.replay()
                 self._lost |= searcher.diverged
-                trials |= {(arm.name, target, n): path for n, path in enumerate(searcher.trained)}
+                trials |= {(arm.label, target, n): path for n, path in enumerate(searcher.trained)}
                 if tuning is None:
-                    self.unfinished.append(f"{arm.name} ({target})")
+                    self.unfinished.append(f"{arm.label} ({target})")
+                    waiting.add(series)
                     break
                 save_tuning(search_file(self.plan.blank(), arm, target, space), tuning)
                 self.tunings.append(tuning)
+                chosen[target] = tuning.best
                 arm, model = arm.with_settings(tuning.best), searcher.best_model
         Manifest.of_tuning(self.plan).save(study.runs, "tuning")
         self._logs = log_trials(study.name, study.runs, trials, self.tunings)

@@ -156,12 +156,12 @@ class Searcher:
         complete = [each for each in attempts if each.score is not None]
         if not complete:
             raise InputError(
-                f"tune: every trial of '{self._arm.name}' diverged. Narrow tune.space."
+                f"tune: every trial of '{self._arm.label}' diverged. Narrow tune.space."
             )
         best = min(complete, key=lambda each: self._cost(each.score))
         self.best_model = best.model
         return SearchResult(
-            self._arm.name,
+            self._arm.label,
             self._target,
             f"{self._eval}.{self._metric}",
             tuple(

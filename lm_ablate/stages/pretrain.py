@@ -1,6 +1,6 @@
 """The stage that pre-trains one arm on one seed."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from lm_ablate.storage import write_record
 from lm_ablate.text.datamodule import CorpusDataModule
 from lm_ablate.text.store import TokenStore
 from lm_ablate.training import progress
+from lm_ablate.training.checkpoints import forks_in
 from lm_ablate.training.cost import cost_of, count_parameters
 from lm_ablate.training.fit import History, fit
 from lm_ablate.training.schedule import Schedule
@@ -39,7 +40,34 @@ def pretrain(job: Job) -> None:
         write_record(job.folder / progress.TRAINING_FILE, record, progress.FORMAT)
 
 
+def fork_step(model: Objective, steps: int) -> int:
+    """Up to here, a run of so many steps is like any longer one."""
+    return steps - model.optimization.decay_steps(steps)
+
+
 def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[str, object]:
+    data, schedule = prepare_training(model, store, steps, job)
+    if trunk := job.stage.runtime.get("trunk"):
+        fork = last_fork(forks_in([job.runs / trunk]), fork_step(model, steps))
+        schedule = replace(schedule, fork=fork)
+    history = fit(model, data, schedule, job.runner())
+    return asdict(history) | {
+        "steps": model.steps_done,
+        "tokens_per_step": schedule.tokens_per_step,
+        "flops_per_token": cost_of(model).flops,
+        "fresh_tokens": data.lanes.fresh_tokens(model.steps_done),
+        "passes": data.lanes.passes(model.steps_done),
+        "sources": data.lanes.by_source(model.steps_done),
+    }
+
+
+def last_fork(forks: dict[int, Path], latest: int) -> Path | None:
+    return forks.get(max((step for step in forks if step <= latest), default=0))
+
+
+def prepare_training(
+    model: Objective, store: TokenStore, steps: int, job: Job
+) -> tuple[CorpusDataModule, Schedule]:
     settings, runtime, runner = job.stage.settings, job.stage.runtime, job.runner()
     batch, classes = settings["train.batch"], job.stage.classes
     model.optimization = build_optimization(settings, classes, steps)
@@ -72,7 +100,7 @@ def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[st
         milestones.setdefault(max(round(share * steps), 1), []).append(
             snapshot_folder(job.folder, share)
         )
-    schedule = Schedule(
+    return data, Schedule(
         steps,
         accumulation_for(batch // runner.ranks, runtime["trainer.micro_batch"]),
         batch * model.layout.length,
@@ -95,15 +123,6 @@ def _train(model: Objective, store: TokenStore, steps: int, job: Job) -> dict[st
             k: v if isinstance(v, str | int | float) else str(v) for k, v in settings.items()
         },
     )
-    history = fit(model, data, schedule, runner)
-    return asdict(history) | {
-        "steps": model.steps_done,
-        "tokens_per_step": schedule.tokens_per_step,
-        "flops_per_token": cost_of(model).flops,
-        "fresh_tokens": data.lanes.fresh_tokens(model.steps_done),
-        "passes": data.lanes.passes(model.steps_done),
-        "sources": data.lanes.by_source(model.steps_done),
-    }
 
 
 def accumulation_for(rows: int, micro_batch: int | None) -> int:

@@ -16,7 +16,7 @@ from pathlib import Path
 from lm_ablate.errors import InputError
 from lm_ablate.plan.fingerprints import Fingerprints
 from lm_ablate.plan.stage import FORMAT, Stage, StageFolder
-from lm_ablate.stages import check, corpus, evaluate, fetch, pretrain, task
+from lm_ablate.stages import check, corpus, evaluate, fetch, pretrain, task, trunk
 from lm_ablate.stages.exits import Exit
 from lm_ablate.stages.job import Job
 from lm_ablate.stages.locks import HEARTBEAT_SECONDS, Lock
@@ -38,6 +38,7 @@ _STAGE_CODE: dict[str, Callable[[Job], None]] = {
     "text": corpus.read_text,
     "overlap": task.measure_overlap,
     "check": check.check_arm,
+    "trunk": trunk.grow_trunk,
     "pretrain": pretrain.pretrain,
     "eval": evaluate.evaluate,
 }

@@ -28,13 +28,15 @@ def collect_results(manifest: Manifest, runs: Path) -> StudyResults:
     pretrainings, measurements, holes = [], [], []
     libraries: dict[str, set[str]] = {}
     untrained = set()
-    for cell in sorted(manifest.cells, key=lambda cell: (order[cell.arm], cell.seed)):
+    for cell in sorted(
+        manifest.cells, key=lambda cell: (cell.rung or 0, order[cell.arm], cell.seed)
+    ):
         folder = result_of(runs, cell.stage)
         if folder is None or (done := folder.read("done")) is None:
-            if (cell.arm, cell.seed) not in untrained:
+            if (cell.arm, cell.rung, cell.seed) not in untrained:
                 holes.append(_hole(cell, states))
             if cell.eval is None:
-                untrained.add((cell.arm, cell.seed))
+                untrained.add((cell.arm, cell.rung, cell.seed))
             continue
         for name, version in done["libraries"].items():
             libraries.setdefault(name, set()).add(version)
@@ -60,6 +62,8 @@ def collect_results(manifest: Manifest, runs: Path) -> StudyResults:
         tuple(manifest.tunings),
         tuple(manifest.notes),
         tuple(manifest.theory),
+        manifest.primary,
+        manifest.margins,
     )
 
 
@@ -67,8 +71,10 @@ def _hole(cell: Cell, states: States) -> Hole:
     where = (cell.arm, cell.seed, cell.eval, cell.finetune_seed)
     if failure := states.first_failure(cell.stage):
         state: Any = "diverged" if failure["fault"] == "diverged" else "failed"
-        return Hole(*where, state, failure["cause"], failure["log"])
-    return Hole(*where, "running" if states.of(cell.stage) == "running" else "waiting")
+        return Hole(*where, state, failure["cause"], failure["log"], cell.rung)
+    return Hole(
+        *where, "running" if states.of(cell.stage) == "running" else "waiting", rung=cell.rung
+    )
 
 
 def _pretraining(cell: Cell, folder: Path, origin: Provenance) -> Pretraining:
@@ -97,6 +103,7 @@ def _pretraining(cell: Cell, folder: Path, origin: Provenance) -> Pretraining:
         tuple(curve),
         origin,
         tuple(map(tuple, record.get("sources", ()))),
+        cell.rung,
     )
 
 
@@ -116,6 +123,7 @@ def _measurement(cell: Cell, name: str, folder: Path, origin: Provenance) -> Mea
         record["questions"],
         record["scorers"],
         record["details"],
+        cell.rung,
     )
 
 

@@ -13,7 +13,7 @@ from lm_ablate.stages.check import judge_model
 def check_study(study: Study) -> Iterator[str]:
     """A line for each arm that passes. Raises for the others at the end."""
     problems = []
-    for arm in study.arms:
+    for arm in study.top_arms:
         try:
             check_arms([arm])
             if not arm.trains:
@@ -31,12 +31,12 @@ def show_study(study: Study, sentence: str, seed: int, image: Path | None) -> st
     words, panels = picture.words_of(sentence), []
     if seed < 0:
         raise InputError(f"--seed is {seed}; it cannot be negative.")
-    for arm in study.arms:
+    for arm in study.top_arms:
         if not arm.trains or not (model := outline_model(arm)) or not model.is_language_model:
             continue
         for _, pose in model.posers():
             name = type(getattr(pose, "__self__", model)).__name__
-            title = name if len(study.arms) == 1 else arm.name
+            title = name if len(study.top_arms) == 1 else arm.name
             panels += picture.panels_of(model, pose, words, seed, title)
     if not panels:
         raise InputError(

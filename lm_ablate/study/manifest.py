@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.config.relevance import deciding_settings
-from lm_ablate.config.study import Arm
+from lm_ablate.config.study import Arm, label_of
 from lm_ablate.config.written.layers import is_path_key
 from lm_ablate.errors import InputError, suggestion
 from lm_ablate.evals.kinds import CUSTOM, KINDS
@@ -45,6 +45,8 @@ class Manifest:
     tunings: list[SearchResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     theory: list[Prediction] = field(default_factory=list)
+    primary: str | None = None
+    margins: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, plan: Plan, tunings: list[SearchResult] | None = None) -> "Manifest":
@@ -54,7 +56,7 @@ class Manifest:
         for arm in arms:
             for key, value in arm.settings.items():
                 if is_path_key(key) and value and fingerprints.setdefault(key, value) != value:
-                    fingerprints[f"{key} ({arm.name})"] = value
+                    fingerprints[f"{key} ({label_of(arm.name, arm.rung)})"] = value
         return cls(
             study.name,
             study.command,
@@ -68,6 +70,8 @@ class Manifest:
             tunings or [],
             study.notes,
             study.theory,
+            study.primary,
+            study.margins,
         )
 
     @classmethod
@@ -175,6 +179,7 @@ def _arm_info(arm: Arm, plan: Plan) -> ArmInfo:
         bool(arm.settings.get("expect_leak")),
         arm.is_control,
         _source_names(arm),
+        arm.rung,
     )
 
 

@@ -15,7 +15,7 @@ from lm_ablate.stages.outcomes import read_summary
 from lm_ablate.storage import parse_record, write_bytes
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.packing import SUFFIX, Pack
-from lm_ablate.study_results import ArmInfo
+from lm_ablate.study_results import ArmInfo, label_of
 
 _MOST_NAMED = 3
 
@@ -77,18 +77,20 @@ def _false_keys(pack: Pack) -> Iterator[str]:
 
 def _strangers(pack: Pack, plan: Manifest) -> Iterator[str]:
     """More seeds or evals of the same arms belong, though the plan may not ask for them yet."""
-    ours = {arm.name: arm for arm in plan.arms}
+    ours = {label_of(arm.name, arm.rung): arm for arm in plan.arms}
     planned = {_place(cell) for cell in plan.cells}
     for arm in pack.manifest.arms:
         cells = [
             cell
             for cell in pack.manifest.cells
-            if cell.arm == arm.name and cell.stage in pack.results and cell.stage not in plan.stages
+            if (cell.arm, cell.rung) == (arm.name, arm.rung)
+            if cell.stage in pack.results and cell.stage not in plan.stages
         ]
-        start = f"its results for '{arm.name}' do not belong to the study '{plan.name}'"
-        if cells and arm.name not in ours:
+        label = label_of(arm.name, arm.rung)
+        start = f"its results for '{label}' do not belong to the study '{plan.name}'"
+        if cells and label not in ours:
             yield f"{start}, which has no such arm."
-        elif cells and (changed := _differences(arm, ours[arm.name])):
+        elif cells and (changed := _differences(arm, ours[label])):
             yield f"{start}: {'; '.join(changed[:_MOST_NAMED])}."
         elif any(_place(cell) in planned for cell in cells):
             yield f"{start}: they have other keys. Did the same study file and release make both?"

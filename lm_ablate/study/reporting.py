@@ -5,21 +5,19 @@ from pathlib import Path
 
 from lm_ablate.storage import folder_name
 from lm_ablate.study.manifest import Manifest
-from lm_ablate.study_results import SearchResult
+from lm_ablate.study_results import SearchResult, label_of
 from lm_ablate.training.progress import EVENTS_FOLDER
 
 
 def report_study(manifest: Manifest, out: Path) -> str:
     """Write `results/STUDY`, and return the text for the terminal."""
-    from lm_ablate.report.formats.tensorboard import write_hparams
     from lm_ablate.report.write import write_report
     from lm_ablate.study.collect import collect_results
 
     results = collect_results(manifest, out / "runs")
     folder, logs = out / "results" / folder_name(manifest.name), _log_folder(manifest, out / "runs")
-    table = write_report(results, folder)
+    table = write_report(results, folder, logs)
     link_logs(manifest, out / "runs")
-    write_hparams(results, logs)
     page = _short(folder / "report.html")
     return f"{table.rstrip()}\n\nReport: {page}\nTensorBoard logs: {_short(logs)}"
 
@@ -30,7 +28,9 @@ def link_logs(manifest: Manifest, runs: Path) -> None:
     for cell in manifest.cells:
         if cell.eval is None or cell.finetune_seed is not None:
             name = "pretrain" if cell.eval is None else f"{cell.eval}-{cell.finetune_seed}"
-            stages[root / folder_name(cell.arm) / f"seed{cell.seed}" / name] = runs / cell.stage
+            stages[
+                root / folder_name(label_of(cell.arm, cell.rung)) / f"seed{cell.seed}" / name
+            ] = runs / cell.stage
     _link(root, stages)
 
 

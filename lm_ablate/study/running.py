@@ -64,7 +64,7 @@ def _count(plan: Plan, missing: list[Stage], part: Part) -> str:
     study, undone = plan.study, len(plan.to_run() if any(part) else missing)
     others = f" {undone - len(missing)} more are left to other parts." * (undone > len(missing))
     return (
-        f"{study.name}: {len(study.arms)} arm(s), {study.seeds} seed(s), {len(plan.stages)} "
+        f"{study.name}: {study.extent}, {study.seeds} seed(s), {len(plan.stages)} "
         f"stages. {len(plan.stages) - undone} are done and {len(missing)} are to run, "
         f"{sum(stage.kind == 'pretrain' for stage in missing)} of them pre-training.{others}"
     )

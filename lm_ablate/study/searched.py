@@ -1,8 +1,11 @@
 """What finished searches found, and putting it to use."""
 
+from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+from lm_ablate.config.ladder import series_of
 from lm_ablate.config.study import Arm, Range, Search, Study
 from lm_ablate.config.tune_block import PRETRAIN, spaces_of, trial_count
 from lm_ablate.errors import InputError
@@ -52,6 +55,21 @@ def search_file(scratch: Plan, arm: Arm, target: str, space: dict[str, Range]) -
     return scratch.study.runs / "tuning" / f"{digest([untuned.key, ranges, how])}.json"
 
 
+class Choices:
+    """Of rungs that differ only in tokens, the lowest is searched and the rest take its choices."""
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        self._chosen: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+
+    def start(self, arm: Arm) -> tuple[Arm, dict[str, dict[str, Range]], dict[str, dict[str, Any]]]:
+        """The arm with those choices, its own searches, and where to note theirs by target."""
+        chosen, spaces = self._chosen[series_of(arm)], spaces_of(arm, self._search)
+        for target in chosen.keys() & spaces.keys():
+            arm = arm.with_settings(chosen[target])
+        return arm, {target: s for target, s in spaces.items() if target not in chosen}, chosen
+
+
 def save_tuning(file: Path, tuning: SearchResult) -> None:
     write_record(file, asdict(tuning), FORMAT)
 
@@ -63,16 +81,17 @@ def with_searched_settings(
         return study, []
     scratch = Plan(study)
     scratch.read_inputs()
-    arms, tunings = [], []
+    arms, tunings, choices = [], [], Choices(study.search)
     for arm in study.arms:
         if TUNING_SEED in study.seeds_of(arm):
             raise InputError(
                 f"Arm '{arm.name}' would report seed {TUNING_SEED}, which tuning uses."
             )
-        for target, space in spaces_of(arm, study.search).items():
+        arm, spaces, chosen = choices.start(arm)
+        for target, space in spaces.items():
             if (file := search_file(scratch, arm, target, space)).exists():
-                tunings.append(replace(tuning_from(read_record(file, FORMAT)), arm=arm.name))
-                arm = arm.with_settings(tunings[-1].best)
+                tunings.append(replace(tuning_from(read_record(file, FORMAT)), arm=arm.label))
+                arm, chosen[target] = arm.with_settings(tunings[-1].best), tunings[-1].best
             elif required:
                 raise InputError(
                     f"The study has a `tune` block, and arm '{arm.name}' has not been tuned with "

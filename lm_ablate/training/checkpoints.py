@@ -1,7 +1,8 @@
-"""The last two checkpoints of a run."""
+"""The last two checkpoints of a run, and forks: those that other runs go on from."""
 
 import logging
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,27 @@ log = logging.getLogger(__name__)
 
 def save_checkpoint(folder: Path, step: int, state: dict[str, Any]) -> None:
     """`state` holds only tensors and plain containers, so that loading runs no code."""
-    with atomic_file(folder / f"checkpoint-{step:09d}.pt") as file:
-        torch.save({"format": FORMAT, **state}, file)
+    _save(folder / f"checkpoint-{step:09d}.pt", state)
     discard_checkpoints(folder, keep=2)
 
 
-def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
-    for path in _newest_first(folder):
+def save_fork(folder: Path, step: int, state: dict[str, Any]) -> None:
+    _save(folder / f"fork-{step:09d}.pt", state)
+
+
+def _save(path: Path, state: dict[str, Any]) -> None:
+    with atomic_file(path) as file:
+        torch.save({"format": FORMAT, **state}, file)
+
+
+def forks_in(folders: Iterable[Path]) -> dict[int, Path]:
+    """By their steps."""
+    files = (file for folder in folders for file in folder.glob("fork-*.pt"))
+    return {int(file.stem.removeprefix("fork-")): file for file in files}
+
+
+def latest_checkpoint(folder: Path, fork: Path | None = None) -> dict[str, Any] | None:
+    for path in [*_newest_first(folder), *filter(None, [fork])]:
         try:
             # torch.load ignores the archive's checksums, and would accept a flipped bit.
             with zipfile.ZipFile(path) as archive:

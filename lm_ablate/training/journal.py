@@ -44,7 +44,11 @@ class Journal:
     def open(self, step: int) -> None:
         if self._writes:
             after = step * self._per_step + 1 if step else None
-            self.events = SummaryWriter(str(self._folder / EVENTS_FOLDER), purge_step=after)
+            is_new = not (self._folder / EVENTS_FOLDER).exists()
+            folder = str(self._folder / EVENTS_FOLDER)
+            self.events = SummaryWriter(folder, purge_step=None if is_new else after)
+            for point in self.curve if is_new else ():  # A branch shows its trunk too.
+                self.write(_tagged(point), int(point["step"]))
 
     def start(self, step: int) -> None:
         self._first_step, self._started = step, time.monotonic()
@@ -83,7 +87,7 @@ class Journal:
         per_second = tokens / (time.monotonic() - self._started)
         utilisation = per_second / self.tokens_at_full_rate
         self.speed = {"tokens_per_second": per_second, "utilisation": utilisation}
-        scalars = {"loss/" * ("/" not in k) + k: v for k, v in point.items() if k != "step"}
+        scalars = _tagged(point)
         scalars |= {f"speed/{name}": value for name, value in self.speed.items()}
         scalars["optimizer/rate"] = rate
         self.write(scalars, step)
@@ -116,6 +120,12 @@ class Journal:
     def restore(self, state: dict[str, Any]) -> None:
         self.curve, self.predicted, self._sums = state["curve"], state["predicted"], state["sums"]
         self._earlier_seconds = state["seconds"]
+
+
+def _tagged(point: Mapping[str, float]) -> dict[str, float]:
+    return {
+        "loss/" * ("/" not in key) + key: value for key, value in point.items() if key != "step"
+    }
 
 
 class JournalLogger(DummyLogger):

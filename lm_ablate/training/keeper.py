@@ -1,6 +1,7 @@
 """Everything that happens between two optimizer steps."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.learner import Learner
 from lm_ablate.objectives.parts.rank_sums import PendingSum
 from lm_ablate.stopping import TIME_LIMIT_SIGNAL, StopRequest
-from lm_ablate.training.checkpoints import latest_checkpoint, save_checkpoint
+from lm_ablate.training.checkpoints import latest_checkpoint, save_checkpoint, save_fork
 from lm_ablate.training.journal import Journal, JournalLogger
 from lm_ablate.training.machine import tensor_floats
 from lm_ablate.training.save_timer import SaveTimer
@@ -42,7 +43,7 @@ class Keeper(Callback):
         self._validation_steps = evenly_spaced(schedule.steps, schedule.validations)
         self._point_steps = evenly_spaced(schedule.steps, schedule.points) | self._validation_steps
         self._stored: dict[str, Any] = {}  # What can be restored only once the trainer runs.
-        if state := latest_checkpoint(runner.folder):
+        if state := latest_checkpoint(runner.folder, schedule.fork):
             module.load_state_dict(state["weights"])
             module.on_load_checkpoint(state)
             self.journal.restore(state["journal"])
@@ -88,6 +89,8 @@ class Keeper(Callback):
             self._record(trainer, step)
         if step in self.schedule.milestones and self.runner.rank == 0:
             self.schedule.milestones[step]()
+        if step in self.schedule.forks:
+            self._save(trainer, save_fork)
 
         if step == self.schedule.steps:
             if self.runner.keep_optimizer:
@@ -149,7 +152,7 @@ class Keeper(Callback):
         out_of_time = TIME_LIMIT_SIGNAL * self._timer.is_last_chance()
         return int(self._timer.is_due), self.request.signal_number or out_of_time
 
-    def _save(self, trainer: Trainer) -> None:
+    def _save(self, trainer: Trainer, write: Callable[..., None] | None = None) -> None:
         self.journal.require_finite(self._step)
         state: dict[str, Any] = {
             "weights": self.module.state_dict(),
@@ -166,6 +169,6 @@ class Keeper(Callback):
         if self.runner.rank == 0:
             self.journal.flush()
             try:
-                save_checkpoint(self.runner.folder, self._step, state)
+                (write or save_checkpoint)(self.runner.folder, self._step, state)
             except (OSError, RuntimeError) as error:  # torch wraps a failed write.
                 log.warning("No checkpoint at step %d; the last one stands: %s", self._step, error)

@@ -1,7 +1,7 @@
 """What a run is to do, and where."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class Schedule:
     validations: int = 0
     prune_against: Sequence[Sequence[float]] = ()  # Validation curves of completed trials.
     milestones: Mapping[int, Callable[[], None]] = field(default_factory=dict)  # Run on rank 0.
+    forks: Collection[int] = ()  # Steps whose checkpoints are kept, for other runs to go on from.
+    fork: Path | None = None  # One of those, to start from if the run has no checkpoint of its own.
     callbacks: Sequence[Callback] = ()  # The user's.
     # Given the step that the run starts from, the user's loggers. They are told the `settings`.
     loggers: Callable[[int], list[Logger]] = lambda _: []

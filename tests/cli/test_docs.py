@@ -114,6 +114,16 @@ def test_the_recipes(here):
     assert "factors at once: backbone" not in here.report("table.md", "today")
 
 
+def test_the_ladder(here):
+    (text,) = blocks("ladders.md", "yaml")
+    here.write("climb.yaml", re.sub(r"(\d)M\b", r"\1k", text))
+    (here.folder / "my_text").mkdir()
+    shutil.copy("text.jsonl", "my_text")
+    for words in commands(blocks("ladders.md", "sh")):
+        here.run(*words, *[*TINY, "seeds=1", "evals=[heldout]"] * (words[0] == "run"))
+    assert "Scores by rung" in here.report("table.md", "climb")
+
+
 def test_the_tuning(here):
     follow("tuning.md", here)
     assert "best settings of its own search" in here.report("table.md", "tuned")

@@ -188,3 +188,12 @@ def test_doctor_names_a_refused_job_a_silent_one_and_one_that_would_never_start(
     assert re.search(r"failed +pretrain job: it was refused\n.*launcher.pretrain", printed)
     assert "prepare job: it ended without an answer: no such module" in printed
     assert "2000 minutes exceed the partition's limit of 1440" in printed
+
+
+def test_a_ladders_branches_wait_for_their_trunk(here):
+    study = here.study("evals: []\nladder: [{train.tokens: 1280}, {train.tokens: 2560}]")
+    here.run("run", study, *ON_SLURM, "train.schedule=wsd", "train.warmup=2")
+    wait_for_the_queue()
+    logs = [(here.stage(f"run, rung {n}, seed 0") / "log.txt").read_text() for n in (0, 1)]
+    assert "Resuming at step 8 of 10" in logs[0] and "Resuming at step 16 of 20" in logs[1]
+    assert "INCOMPLETE" not in here.report("table.md")

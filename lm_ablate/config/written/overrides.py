@@ -67,8 +67,8 @@ def _read(key: str, given: Given, groups: Groups) -> tuple[Any, bool]:
     text = given.value
     if is_path_key(key) and Path(text).exists():
         return text, False
-    if key in PLUGIN_LISTS:
-        return _plugins(key, text), False
+    if key in (*PLUGIN_LISTS, "ladder"):
+        return _mappings(key, text), False
     if text.startswith("[") and text.endswith("]") and not _are_marks(key, text):
         return _split(text[1:-1]), False
     if _is_free_text(key):
@@ -85,7 +85,7 @@ def _read(key: str, given: Given, groups: Groups) -> tuple[Any, bool]:
     return [None if item == "null" else item for item in items], True
 
 
-def _plugins(key: str, text: str) -> list[Any]:
+def _mappings(key: str, text: str) -> list[Any]:
     """In Hydra's grammar, which gives the arguments their types."""
     try:
         (override,) = OverridesParser.create().parse_overrides([f"key={text}"])

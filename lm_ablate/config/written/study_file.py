@@ -1,6 +1,7 @@
 """Reading a study file, keeping each value's text and line."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,19 @@ MAX_BYTES = 2_000_000
 MAX_DEPTH = 16
 MAX_VALUES = 200_000  # Aliases can make a short file expand without bound.
 _NO_FILE = "the study"
-_BLOCKS = ("format", "base", "arms", "grid", "published", "theory", "tune")
-_SETTINGS = ("seeds", "evals", "eval_at", "hold", "launcher", "name", "out", "experiment")
+_BLOCKS = ("format", "base", "arms", "grid", "ladder", "published", "theory", "tune")
+_SETTINGS = (
+    "seeds",
+    "evals",
+    "eval_at",
+    "hold",
+    "launcher",
+    "name",
+    "out",
+    "experiment",
+    "primary",
+    "margins",
+)
 # Text copied from a web page has no-break spaces, which YAML would take for part of a word.
 _SPACES_THAT_MATTER = re.compile(r"(?:^|(?<=[:,-]))[ \u00a0]+", re.MULTILINE)
 _STUMBLING_BLOCKS = {
@@ -47,6 +59,7 @@ class StudyFile:
     base: Layer = field(default_factory=dict)
     arms: dict[str, WrittenArm] = field(default_factory=dict)
     grid: Layer = field(default_factory=dict)
+    ladder: list[Given] = field(default_factory=list)  # Each rung's value is a layer.
     published: Given | None = None  # Their values are mappings of `Given`s.
     theory: Given | None = None
     tune: Given | None = None
@@ -63,12 +76,8 @@ def read_study_file(path: Path | StudyText) -> StudyFile:
     top = mapping(_Reader(path, problems).read(), "A study file")
     study.published, study.theory, study.tune = map(top.get, ("published", "theory", "tune"))
     for key, given in top.items():
-        if key.lstrip("+") in _SETTINGS or key.startswith(("evals.", "launcher.")):
-            study.base |= flatten({key: given})
-            if key == "evals" and isinstance(given.value, dict):
-                study.base[key] = Given(list(given.value), given.place)
-                for name in given.value:
-                    study.base.pop(f"evals.{name}", None)  # One that has no options.
+        if key.lstrip("+") in _SETTINGS or key.startswith(("evals.", "launcher.", "margins.")):
+            study.base |= _with_listed_evals({key: given})
         elif key not in _BLOCKS:
             hint = suggestion(key, _BLOCKS + _SETTINGS)
             problems.append(f"{given.place}: unknown key '{key}'. Settings go under `base`.{hint}")
@@ -82,6 +91,8 @@ def read_study_file(path: Path | StudyText) -> StudyFile:
     problems += [f"{base[key].place}: '{key}' is set twice." for key in base if key in study.base]
     study.base |= base
     study.grid = flatten(mapping(top.get("grid"), "grid"))
+    with noted_in(problems):
+        study.ladder = _read_rungs(top.get("ladder"))
     for name, given in mapping(top.get("arms"), "arms").items():
         study.arms[name] = WrittenArm(given.place, {}, is_whole=False)
         with noted_in(problems):
@@ -107,6 +118,24 @@ def flatten(entries: dict[str, Given], prefix: str = "") -> Layer:
             raise InputError(f"{given.place}: '{min(twice)}' is set twice.")
         layer |= inner
     return layer
+
+
+def _with_listed_evals(entries: dict[str, Given]) -> Layer:
+    """Flattened. A mapping under `evals` also lists them."""
+    layer = flatten(entries)
+    if (evals := entries.get("evals")) and isinstance(evals.value, dict):
+        layer["evals"] = Given(list(evals.value), evals.place)
+        for name in evals.value:
+            layer.pop(f"evals.{name}", None)  # One that has no options.
+    return layer
+
+
+def _read_rungs(given: Given | None) -> list[Given]:
+    if given is None or given.value is None:
+        return []
+    if not isinstance(given.value, list):
+        raise InputError(f"{given.place}: ladder must be a list, as in `- {{train.tokens: 1M}}`.")
+    return [rung._replace(value=flatten(mapping(rung, "a rung"))) for rung in given.value]
 
 
 def _read_arm(name: str, given: Given) -> WrittenArm:
@@ -170,6 +199,9 @@ class _Reader:
             cause = str(error).splitlines()[0]
             raise InputError(f"{self._place(node)}: this list cannot be read: {cause}") from error
 
+    def _rungs(self, node: yaml.Node, depth: int) -> list[Given]:
+        return [Given(self._value(item, depth + 1), self._place(item)) for item in node.value]
+
     def _value(self, node: yaml.Node, depth: int) -> Any:
         self._values += 1
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
@@ -187,11 +219,10 @@ class _Reader:
         entries: dict[str, Given] = {}
         for key, value in node.value:
             is_plugins = str(key.value).rpartition(".")[2] in ("callbacks", "loggers")
-            read = (
-                self._plugins
-                if is_plugins and isinstance(value, yaml.SequenceNode)
-                else self._value
-            )
+            read: Callable[[yaml.Node, int], Any] = self._value
+            if isinstance(value, yaml.SequenceNode):
+                is_ladder = (key.value, depth) == ("ladder", 0)
+                read = self._plugins if is_plugins else self._rungs if is_ladder else read
             given = Given(read(value, depth + 1), self._place(key))
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{given.place}: a key must be plain text; put it in quotes.")

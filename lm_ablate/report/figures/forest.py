@@ -20,6 +20,7 @@ _MARKS = {  # label -> marker, colour, fill
     "better": ("^", COLOURS[0], COLOURS[0]),
     "worse": ("v", COLOURS[1], COLOURS[1]),
     "interaction": ("D", "#000000", "#000000"),
+    "same": ("s", COLOURS[2], COLOURS[2]),
     "not resolved": ("o", "#555555", "#ffffff"),
     "no verdict": ("x", "#555555", "#555555"),
 }
@@ -56,7 +57,7 @@ def _figure(panels: Sequence[Panel], labels: Sequence[str]) -> Figure:
         if label in used
     ]
     figure.legend(
-        handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=5, frameon=False
+        handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=6, frameon=False
     )
     return figure
 

@@ -11,6 +11,7 @@ from lm_ablate.report.wording import one_line
 
 # What fits the text block of the article class at \scriptsize, in characters and in lines.
 _ROOM, _LINES_PER_FLOAT = 94, 52
+_TABLES = ("differences", "grid", "slopes", "trends", "multipliers", "rungs")
 _NEEDS = r"% Needs \usepackage{booktabs}, and for names in Chinese also CJKutf8 or xeCJK."
 _REPLACEMENTS = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -24,6 +25,9 @@ _REPLACEMENTS = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "×": r"$\times$",
     "↓": r"$\downarrow$",
     "†": r"$\dagger$",
+    "‡": r"$\ddagger$",
+    "▲": r"$\bigtriangleup$",
+    "▼": r"$\bigtriangledown$",
     "−": "$-$",
     "–": "--",
 }
@@ -31,12 +35,10 @@ _REPLACEMENTS = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 def render_latex(report: Report) -> str:
     lines = [f"% {one_line(report.command)}", _NEEDS]
-    for heading, items in report.lists.items():
+    for heading, items in ({"Findings": report.findings} | report.lists).items():
         lines += [f"% {heading}: {one_line(item)}" for item in items]
     tables = [scores_table(report.results, report.columns, report.flagged, medians=False)]
-    tables += [
-        report.tables[name] for name in ("differences", "grid", "slopes") if name in report.tables
-    ]
+    tables += [report.tables[name] for name in _TABLES if name in report.tables]
     for table in tables:
         caption = f"{table.title}: {report.results.name} ({report.summary})."
         for index, parts in enumerate(_floats(table)):

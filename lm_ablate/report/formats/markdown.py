@@ -1,22 +1,26 @@
 """The report as GitHub-flavoured Markdown."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from lm_ablate.report.content import Report
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.report.wording import one_line
 
+_LEADING_FIGURES = {"effects": "The effects", "ladder": "The effects against compute"}
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 # An underscore inside a word is plain text, and a bracket matters only as part of a link.
 _INLINE = re.compile(r"[\\`*|~$#<>&]|(?<![^\W_])_|_(?![^\W_])|\](?=[(:\[])")
 _BLOCK_START = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+=]))(.)")
 
 
-def render_markdown(report: Report) -> str:
+def render_markdown(report: Report, figures: Collection[str] = ()) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", report.command)), default=0))
-    lines = [f"# {escape(report.results.name)}", "", f"{report.summary}.", ""]
-    lines += [f"{fence}sh", report.command, fence]
+    lines = [f"# {escape(report.results.name)}", ""]
+    lines += [*(f"- {_paragraph(finding)}" for finding in report.findings), ""]
+    for name, title in _LEADING_FIGURES.items():
+        lines += [f"![{title}](figures/{name}.svg)", ""] * (name in figures)
+    lines += [f"{report.summary}.", "", f"{fence}sh", report.command, fence]
     for table in report.tables.values():
         lines += ["", *_table(table)]
     for heading, items in report.lists.items():

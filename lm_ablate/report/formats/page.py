@@ -15,7 +15,7 @@ _ROOM = 190  # The characters that fit across a laptop's screen, or a landscape 
 
 
 def render_page(report: Report, drawings: Mapping[str, Drawing]) -> str:
-    results = report.results
+    results = report.study
     stages = [run.provenance for run in results.pretrainings]
     stages += [run.provenance for run in results.measurements]
     return (
@@ -36,9 +36,10 @@ def render_fragment(report: Report) -> str:
     """The terminal's tables, for a notebook."""
     title = f"{report.results.name}: {report.summary}"
     tables = [replace(overview_table(report), title=title), factors_table(report)]
+    tables += [report.tables.get(name) for name in ("trends", "multipliers")]
     warnings = [*(flag.text for flag in report.health), *report.confounds]
     template = _environment().get_template("fragment.html")
-    return template.render(tables=filter(None, tables), warnings=warnings)
+    return template.render(findings=report.findings, tables=filter(None, tables), warnings=warnings)
 
 
 def _environment() -> Environment:

@@ -1,4 +1,4 @@
-"""The report's files for programs: scores.csv, effects.csv and study.json."""
+"""The report's files for programs: three CSV files and study.json."""
 
 import csv
 import io
@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lm_ablate.report.content import Report
+from lm_ablate.report.stats.analysis import Column, Effect
 from lm_ablate.study_results import Measurement, StudyResults
 
 STUDY_FORMAT = 1
@@ -18,40 +19,69 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 def scores_csv(results: StudyResults) -> str:
     rows = [
-        (run.arm, run.seed, run.eval, metric, value, run.finetune_seed)
+        (run.arm, run.seed, run.eval, metric, value, run.finetune_seed, *_rung(run.rung))
         for run in _in_order(results)
         for metric, value in sorted(run.scores.items())
         if value is not None
     ]
-    return _csv("arm,seed,eval,metric,value,finetune_seed", rows)
+    return _csv("arm,seed,eval,metric,value,finetune_seed" + ",rung" * bool(results.rungs), rows)
+
+
+def _rung(rung: int | None) -> list[int]:
+    """Only a ladder's files have that column."""
+    return [] if rung is None else [rung]
 
 
 def _in_order(results: StudyResults) -> list[Measurement]:
     arms = {arm.name: index for index, arm in enumerate(results.arms)}
     return sorted(
-        results.measurements, key=lambda m: (arms[m.arm], m.seed, m.eval, m.finetune_seed or 0)
+        results.measurements,
+        key=lambda m: (m.rung or 0, arms[m.arm], m.seed, m.eval, m.finetune_seed or 0),
     )
 
 
 def effects_csv(report: Report) -> str:
-    rows = []
-    for column in report.columns:
-        for effect in (*column.differences, *column.grid_effects, *column.slopes):
-            contrast, interval = effect.contrast, effect.interval
-            row: list[object] = [contrast.kind, contrast.subject, contrast.against]
-            row += [column.eval.name, column.metric, effect.verdict, effect.difference]
-            if interval and effect.bounds:
-                row += [*effect.bounds, interval.detectable, interval.error, interval.freedom]
-                row += [interval.comparisons, interval.method]
-            else:
-                row += [None] * 7
-            # The last digits would differ between machines, and so dirty a committed report.
-            rows.append([float(f"{v:.8g}") if isinstance(v, float) else v for v in row])
+    rows = [
+        [*_effect_row(effect, column), *_rung(rung)]
+        for rung, columns in report.every_column.items()
+        for column in columns
+        for effect in column.effects
+    ]
+    for climb in report.ladder.climbs if report.ladder else ():
+        row = _effect_row(climb.change, climb.column)
+        rows.append(["trend", *row[1:5], climb.trend, *row[6:-1], None, None])
     header = (
         "kind,arm,baseline,eval,metric,verdict,difference,low,high,detectable,"
-        "standard_error,degrees_of_freedom,comparisons,seed_variance"
+        "standard_error,degrees_of_freedom,comparisons,seed_variance,primary,survives"
     )
-    return _csv(header, rows)
+    return _csv(header + ",rung" * bool(report.ladder), rows)
+
+
+def _effect_row(effect: Effect, column: Column) -> list[object]:
+    contrast, interval = effect.contrast, effect.interval
+    row: list[object] = [contrast.kind, contrast.subject, contrast.against]
+    row += [column.eval.name, column.metric, effect.verdict, effect.difference]
+    if interval and effect.bounds:
+        row += [*effect.bounds, interval.detectable, interval.error, interval.freedom]
+        row += [interval.comparisons, interval.method]
+    else:
+        row += [None] * 7
+    return _rounded([*row, column.is_primary, effect.survives])
+
+
+def multipliers_csv(report: Report) -> str:
+    rows = []
+    for climb in report.ladder.climbs if report.ladder else ():
+        if found := climb.multiplier:
+            names = climb.contrast.subject, climb.contrast.against, climb.column.eval.name
+            numbers = found.value, found.low, found.high, found.rung
+            rows.append(_rounded([*names, climb.column.metric, *numbers]))
+    return _csv("arm,baseline,eval,metric,multiplier,low,high,rung", rows)
+
+
+def _rounded(row: list[object]) -> list[object]:
+    """The last digits would differ between machines, and so dirty a committed report."""
+    return [float(f"{value:.8g}") if isinstance(value, float) else value for value in row]
 
 
 def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
@@ -73,16 +103,18 @@ def name_in(cell: str) -> str:
 
 
 def study_record(report: Report) -> dict[str, Any]:
-    results = report.results
+    results = report.study
     order = {arm.name: index for index, arm in enumerate(results.arms)}
     pretrainings = [
         {key: value for key, value in vars(run).items() if key not in ("curve", "provenance")}
         | asdict(run.provenance)
-        for run in sorted(results.pretrainings, key=lambda run: (order[run.arm], run.seed))
+        for run in sorted(
+            results.pretrainings, key=lambda run: (run.rung or 0, order[run.arm], run.seed)
+        )
     ]
     measurements = [
         {"arm": run.arm, "seed": run.seed, "eval": run.eval, "finetune_seed": run.finetune_seed}
-        | {"examples_id": run.examples_id}
+        | {"rung": run.rung, "examples_id": run.examples_id}
         | asdict(run.provenance)
         for run in _in_order(results)
     ]
@@ -97,6 +129,9 @@ def study_record(report: Report) -> dict[str, Any]:
         "published": results.published and asdict(results.published),
         "theory": [asdict(prediction) for prediction in results.theory],
         "tunings": [asdict(tuning) for tuning in results.tunings],
+        "primary": results.primary,
+        "margins": results.margins,
+        "findings": report.findings,
         "notes": report.notes,
         "confounds": report.confounds,
         "health": [{"kind": flag.kind, "text": flag.text} for flag in report.health],

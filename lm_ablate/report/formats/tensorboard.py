@@ -1,8 +1,11 @@
-"""TensorBoard's HParams table: a row for each arm and seed, with settings and final scores."""
+"""TensorBoard's HParams table, with a row for each arm and seed, and a ladder's curves."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean
 from types import NoneType
@@ -15,10 +18,13 @@ from tensorboard.plugins.hparams import summary_v2 as hparams
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lm_ablate.report import wording
+from lm_ablate.report.stats.analysis import Column
+from lm_ablate.report.stats.ladder import Ladder
 from lm_ablate.storage import atomic_file, folder_name
-from lm_ablate.study_results import ArmInfo, SearchResult, StudyResults
+from lm_ablate.study_results import ArmInfo, SearchResult, StudyResults, label_of
 
 _EVENTS = "events.out.tfevents.{}.hparams"
+_LADDER = "events.out.tfevents.{}.ladder"
 _NUMERIC = ({int}, {float}, {int, float})
 _OPENING_COLUMNS = 5  # How many settings TensorBoard shows until the user ticks others.
 
@@ -28,17 +34,60 @@ Row = dict[str, Any]  # Without the settings that do not apply.
 
 def write_hparams(results: StudyResults, folder: Path) -> None:
     """Write one events file in each `folder/ARM/seedN`, in place of any that this wrote before."""
-    settings, scores = _differing_settings(results.arms), _final_scores(results)
+    arms = [replace(arm, name=label_of(arm.name, arm.rung)) for arm in results.arms]
+    settings, scores = _differing_settings(arms), _final_scores(results)
     runs = {
         f"{folder_name(arm.name)}/seed{seed}": (
             {"arm": arm.name, "seed": seed} | settings[arm.name],
             scores[arm.name, seed],
         )
-        for arm in results.arms
+        for arm in arms
         for seed in arm.seeds
     }
     shown = [f"score/{info.name}/{metric}" for info in results.evals for metric in info.metrics]
     _write_table(runs, shown, ["arm", *_chosen_keys(settings)], folder)
+
+
+def write_ladder(ladder: Ladder | None, folder: Path) -> None:
+    """Means, effects and multipliers against GFLOPs, in each `folder/ladder/NAME`."""
+    points: dict[str, list[tuple[float, str, float]]] = defaultdict(list)
+    for rung in ladder.rungs if ladder else ():
+        for column in rung.columns.values():
+            for arm in column.samples.keys() & rung.flops:
+                points[arm].append(
+                    (rung.flops[arm], _tag("ladder", column), column.samples[arm].mean)
+                )
+    for climb in ladder.climbs if ladder else ():
+        own, found = points[climb.contrast.label], climb.multiplier
+        for rung, effect in climb.effects:
+            if effect.difference is not None:
+                own.append((rung.compute(), _tag("effect", climb.column), effect.difference))
+            if found and found.rung == rung.number:
+                ends = {
+                    "multiplier": found.value,
+                    "multiplier_low": found.low,
+                    "multiplier_high": found.high,
+                }
+                own += [
+                    (rung.compute(), _tag(name, climb.column), value)
+                    for name, value in ends.items()
+                    if value and math.isfinite(value)
+                ]
+    earlier, name = (
+        list(folder.glob(f"ladder/*/{_LADDER.format('*')}")),
+        _LADDER.format(time.time_ns()),
+    )
+    for run, own in points.items():
+        own.sort()
+        summaries = [Summary(value=[Summary.Value(tag=tag, simple_value=v)]) for _, tag, v in own]
+        steps = [round(flops / 1e9) for flops, _, _ in own]
+        _write_events(folder / "ladder" / folder_name(run) / name, summaries, steps)
+    for path in earlier:
+        path.unlink(missing_ok=True)
+
+
+def _tag(kind: str, column: Column) -> str:
+    return f"{kind}/{column.eval.name}/{column.metric}"
 
 
 def write_trials(tunings: Sequence[SearchResult], folder: Path) -> None:
@@ -133,7 +182,9 @@ def _final_scores(results: StudyResults) -> Mapping[tuple[str, int], dict[str, f
     for run in results.measurements:
         for metric, value in run.scores.items():
             if value is not None:
-                found[run.arm, run.seed, f"score/{run.eval}/{metric}"].append(value)
+                found[label_of(run.arm, run.rung), run.seed, f"score/{run.eval}/{metric}"].append(
+                    value
+                )
     scores: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
     for (arm, seed, tag), values in found.items():
         scores[arm, seed][tag] = fmean(values)
@@ -147,10 +198,13 @@ def _column(key: str, values: Sequence[Any]) -> hparams.HParam:
     return hparams.HParam(key, hparams.Discrete({float(value) for value in values}))
 
 
-def _write_events(path: Path, summaries: Sequence[Summary]) -> None:
+def _write_events(path: Path, summaries: Sequence[Summary], steps: Sequence[int] = ()) -> None:
     now = time.time()
     events = [Event(wall_time=now, file_version="brain.Event:2")]
-    events += [Event(wall_time=now, step=0, summary=summary) for summary in summaries]
+    events += [
+        Event(wall_time=now, step=step, summary=each)
+        for each, step in zip_longest(summaries, steps, fillvalue=0)
+    ]
     with atomic_file(path, durable=False) as file:
         writer = RecordWriter(file)
         for event in events:

@@ -17,25 +17,25 @@ _MOST_ITEMS = 6  # Of the notes, and of the confounds. Health flags are always s
 
 
 def render_terminal(report: Report, width: int = WIDTH) -> str:
-    """The scores come last, so that they are on the screen when the command ends."""
-    parts = []
-    for name in ("published", "rates"):
+    """The findings come first. The scores come last, to be on the screen when the command ends."""
+    parts = [["Findings", *(line for item in report.findings for line in _wrap(item, width, "- "))]]
+    for name in ("trends", "multipliers", "published", "rates"):
         if name in report.tables:
-            parts.append(list(_table(report.tables[name], width)))
+            parts.append(list(table_lines(report.tables[name], width)))
     for heading, items in report.lists.items():
         if heading != "Health" and len(items) > _MOST_ITEMS + 1:
             items = [*items[:_MOST_ITEMS], f"… and {len(items) - _MOST_ITEMS} more in table.md."]
         parts.append([heading, *(line for item in items for line in _wrap(item, width, "- "))])
     if factors := factors_table(report):
-        parts.append(list(_table(factors, width)))
+        parts.append(list(table_lines(factors, width)))
     title = f"{report.results.name}: {report.summary}"
-    parts.append(list(_table(replace(overview_table(report), title=title), width)))
+    parts.append(list(table_lines(replace(overview_table(report), title=title), width)))
     if "theory" in report.tables:
-        parts.append(list(_table(report.tables["theory"], width)))
+        parts.append(list(table_lines(report.tables["theory"], width)))
     return "\n\n".join("\n".join(lines) for lines in parts) + "\n"
 
 
-def _table(table: Table, width: int) -> Iterator[str]:
+def table_lines(table: Table, width: int) -> Iterator[str]:
     for text in (table.title, *table.notices):
         yield from _wrap(text, width)
     grid = [[_lines(cell) for cell in row] for row in (table.header, *table.rows)]
@@ -43,7 +43,7 @@ def _table(table: Table, width: int) -> Iterator[str]:
         max(cell_len(line) for cell in column for line in cell)
         for column in zip(*grid, strict=True)
     ]
-    blocks = split_columns([used + len(_GAP) for used in widths], width + len(_GAP))
+    blocks = split_columns([used + len(_GAP) for used in widths], width + len(_GAP), table.header)
     for number, block in enumerate(blocks):
         if number:
             yield ""

@@ -22,6 +22,7 @@ class Flag:
     kind: str
     text: str
     cells: tuple[tuple[str, str], ...] = ()  # The (arm, column key) pairs that get a mark.
+    cells_elsewhere: tuple[tuple[str, str], ...] = ()  # The same, on a rung that is not shown.
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _MARKS = {
     Verdict.WORSE: "▼",
     Verdict.POSITIVE: "+",
     Verdict.NEGATIVE: "-",
+    Verdict.SAME: "=",
     Verdict.UNRESOLVED: "?",
 }
 
@@ -38,7 +39,7 @@ def overview_table(report: Report) -> Table:
     if comparisons and report.confounded:
         legend.append(tables.CONFOUNDED_LEGEND)
     if comparisons:
-        legend += ["vs: the arm minus that baseline.", *_verdicts(comparisons)]
+        legend += ["vs: the arm minus that baseline.", *_verdicts(comparisons, report.columns)]
     return Table("overview", "Scores", scores.header, rows, legend)
 
 
@@ -57,7 +58,9 @@ def factors_table(report: Report) -> Table | None:
         else:
             rows.append(_row(contrast.label, effects, report.columns))
     header = tables.column_header("Effect", report.columns)
-    return Table("factors", "Effects of the factors", header, rows, _verdicts(comparisons))
+    return Table(
+        "factors", "Effects of the factors", header, rows, _verdicts(comparisons, report.columns)
+    )
 
 
 def _short_name(baseline: ArmInfo, arm: ArmInfo) -> str:
@@ -70,7 +73,10 @@ def _short_name(baseline: ArmInfo, arm: ArmInfo) -> str:
 
 
 def _row(label: str, effects: Sequence[Effect], columns: Sequence[Column]) -> list[Cell]:
-    cells = [Cell(_text(e, column.measure)) for e, column in zip(effects, columns, strict=True)]
+    cells = [
+        Cell(_text(effect, column.measure) + tables.survival_mark(effect, column, columns))
+        for effect, column in zip(effects, columns, strict=True)
+    ]
     return [Cell(label), *cells]
 
 
@@ -84,11 +90,14 @@ def _text(effect: Effect, measure: Metric) -> str:
     return f"{difference} ±{reach} {_MARKS[effect.verdict]}"
 
 
-def _verdicts(comparisons: Sequence[Sequence[Effect]]) -> list[str]:
+def _verdicts(comparisons: Sequence[Sequence[Effect]], columns: Sequence[Column]) -> list[str]:
     counts = Counter(effect.verdict for effects in comparisons for effect in effects)
     legend = []
     if marks := [f"{mark} {v} ({counts[v]})" for v, mark in _MARKS.items() if counts[v]]:
         legend.append(f"A difference's ± is its 95% interval: {', '.join(marks)}.")
+    legend += tables.margins_legend(columns)
+    pairs = (pair for effects in comparisons for pair in zip(effects, columns, strict=True))
+    legend += [tables.SURVIVES_LEGEND] * any(tables.survival_mark(*pair, columns) for pair in pairs)
     if counts[Verdict.FEW_SEEDS]:
         legend.append(
             f"No verdict is given with fewer than {FEWEST_SEEDS} seeds: a bare difference may be "

@@ -9,16 +9,19 @@ from lm_ablate.report.stats.analysis import Column, Effect, Verdict
 from lm_ablate.report.stats.estimate import FEWEST_SEEDS
 from lm_ablate.study_results import NATS, ArmInfo, StudyResults
 
-FLAG, CONFOUNDED = "!", "†"
+FLAG, CONFOUNDED, SURVIVES = "!", "†", "‡"
+SURVIVES_LEGEND = f"{SURVIVES} Stands even when all columns are corrected for together."
 CONFOUNDED_LEGEND = f"{CONFOUNDED} Differs from its baseline in several factors or in compute."
 Flagged = Collection[tuple[str, str]]  # (arm, column key)
 
 _FLAG_LEGEND = f"{FLAG} Flagged by the report's health check."
+_NOTHING = (Verdict.SKIPPED, Verdict.ABSENT, Verdict.MISSING)
 _TONES = {
     Verdict.BETTER: "better",
     Verdict.WORSE: "worse",
     Verdict.POSITIVE: "resolved",
     Verdict.NEGATIVE: "resolved",
+    Verdict.SAME: "resolved",
 }
 _EXPLANATIONS = {
     Verdict.UNRESOLVED: "not resolved (x): the interval holds zero, which does not show that the "
@@ -37,6 +40,18 @@ _EXPLANATIONS = {
 
 def column_header(first: str, columns: Sequence[Column]) -> list[Cell]:
     return [Cell(first), *(Cell(c.eval.title, (wording.metric_name(c),)) for c in columns)]
+
+
+def survival_mark(effect: Effect, column: Column, columns: Sequence[Column]) -> str:
+    """The primary column was planned, and needs no correction for the others."""
+    return SURVIVES * (effect.survives and not column.is_primary and len(columns) > 1)
+
+
+def margins_legend(columns: Sequence[Column]) -> list[str]:
+    margins = [f"±{c.margin:g} on {wording.column_name(c)}" for c in columns if c.margin]
+    return [f"same: the interval lies within {wording.listed(margins, len(margins))}."] * bool(
+        margins
+    )
 
 
 def scores_table(
@@ -125,15 +140,20 @@ def _effects_table(
     flagged: Flagged,
     meaning: str,
 ) -> Table | None:
-    every = [effect for of_column in effects for effect in of_column]
-    if not every:
+    table_columns = columns
+    kept = [n for n, own in enumerate(effects) if any(e.verdict not in _NOTHING for e in own)]
+    columns, effects = [columns[n] for n in kept], [effects[n] for n in kept]
+    if not (every := [effect for of_column in effects for effect in of_column]):
         return None
     judged = any(effect.interval for effect in every)
     rows = []
     for row in zip(*effects, strict=True):
         contrast = row[0].contrast
         label = Cell(contrast.subject, (contrast.label.removeprefix(f"{contrast.subject} "),))
-        cells = [_effect_cell(e, c, flagged, judged) for e, c in zip(row, columns, strict=True)]
+        cells = [
+            _effect_cell(e, c, flagged, judged, survival_mark(e, c, table_columns))
+            for e, c in zip(row, columns, strict=True)
+        ]
         rows.append([label, *cells])
     if judged:
         meaning += (
@@ -142,12 +162,15 @@ def _effects_table(
         )
     verdicts = {effect.verdict for effect in every}
     legend = [meaning, *(text for verdict, text in _EXPLANATIONS.items() if verdict in verdicts)]
+    legend += margins_legend(columns)
+    if any(cell.main.endswith(SURVIVES) for row in rows for cell in row[1:]):
+        legend.append(SURVIVES_LEGEND)
     if any(cell.main.startswith(FLAG) for row in rows for cell in row[1:]):
         legend.append(_FLAG_LEGEND)
     return Table(name, title, column_header("Comparison", columns), rows, legend)
 
 
-def _effect_cell(effect: Effect, column: Column, flagged: Flagged, judged: bool) -> Cell:
+def _effect_cell(effect: Effect, column: Column, flagged: Flagged, judged: bool, mark: str) -> Cell:
     if effect.difference is None:
         return Cell(effect.verdict, tone="muted")
     main = wording.score(effect.difference, column.measure, signed=True)
@@ -157,8 +180,8 @@ def _effect_cell(effect: Effect, column: Column, flagged: Flagged, judged: bool)
         # Where nothing has a verdict, the legend says why once.
         silent = effect.verdict is Verdict.FEW_SEEDS and not judged
         return Cell(main, () if silent else (effect.verdict,))
-    low, high = (wording.score(bound, column.measure, signed=True) for bound in effect.bounds)
     verdict = str(effect.verdict)
     if effect.verdict is Verdict.UNRESOLVED:
         verdict += f" ({wording.score(effect.interval.detectable, column.measure)})"
-    return Cell(main, (verdict,), _TONES.get(effect.verdict, ""), f"[{low}, {high}]")
+    tone, interval = _TONES.get(effect.verdict, ""), wording.bounds(effect, column.measure)
+    return Cell(f"{main} {mark}".rstrip(), (verdict,), tone, interval)

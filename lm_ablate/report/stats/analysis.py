@@ -1,9 +1,11 @@
 """Each column of a study's table: the arms' scores, and a verdict on every comparison."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import partial
+from typing import Any
 
 from lm_ablate.report.stats.contrasts import (
     Contrast,
@@ -29,6 +31,7 @@ class Verdict(StrEnum):
     WORSE = "worse"
     POSITIVE = "positive"  # An interaction has a sign, but is neither good nor bad.
     NEGATIVE = "negative"
+    SAME = "same"  # Within the column's margin.
     UNRESOLVED = "not resolved"
     # The rest are reasons for giving none.
     FEW_SEEDS = "too few seeds"
@@ -52,6 +55,13 @@ class Effect:
     verdict: Verdict
     difference: float | None = None
     interval: Interval | None = None
+    survives: bool = False  # Whether its verdict stands when the whole table is corrected for.
+
+    @property
+    def sign(self) -> int:
+        """0 unless its interval misses zero."""
+        low, high = self.bounds or (0, 0)
+        return (low > 0) - (high < 0)
 
     @property
     def bounds(self) -> tuple[float, float] | None:
@@ -70,6 +80,9 @@ class Column:
     grid_effects: list[Effect]  # In the order of `grid_contrasts`.
     slopes: list[Effect] = field(default_factory=list)  # In the order of `slope_contrasts`.
     floor: str = ""  # What no arm clears, if the column is at its floor.
+    is_primary: bool = False
+    margin: float = 0.0
+    comparisons: int = 0
 
     @property
     def measure(self) -> Metric:
@@ -79,27 +92,33 @@ class Column:
     def key(self) -> str:
         return f"{self.eval.name}.{self.metric}"
 
+    @property
+    def effects(self) -> list[Effect]:
+        return [*self.differences, *self.grid_effects, *self.slopes]
+
 
 def analyse(results: StudyResults, read: Reader = read_examples) -> list[Column]:
-    arms = {arm.name: arm for arm in results.arms}
+    """Of a study without a ladder, or of one rung."""
     parts = [find(results.arms) for find in (arm_contrasts, grid_contrasts, slope_contrasts)]
-    # One family for all tables, or a grid would have several chances at a false verdict.
-    family = [contrast for part in parts for contrast in part]
     stuck, columns = stuck_arms(results), []
     for info in results.evals:
+        is_scored = any(run.eval == info.name for run in results.measurements)
         for metric, samples in collect_samples(results, info, read).items():
-            pools = _pools(samples, stuck)
-            effects = iter(_judge(family, arms, info, metric, samples, pools, stuck))
-            if not samples and any(run.eval == info.name for run in results.measurements):
-                effects = (Effect(contrast, Verdict.ABSENT) for contrast in family)
-            by_part = [[next(effects) for _ in part] for part in parts]
-            differences, grid_effects, slopes = by_part
-            floor = floor_of(results.arms, samples, pools, info.measures[metric])
-            columns.append(Column(info, metric, samples, differences, grid_effects, slopes, floor))
-    return columns
+            key = f"{info.name}.{metric}"
+            column = Column(info, metric, samples, [], [], [], "", key == results.primary)
+            column = replace(column, margin=results.margins.get(key, 0.0))
+            pools = pools_of(samples, stuck)
+            column = judged(column, parts, results.arms, pools, stuck)
+            if is_scored and not samples:
+                column = _changed(column, lambda effect, _: Effect(effect.contrast, Verdict.ABSENT))
+                column = replace(column, comparisons=0)
+            floor = floor_of(results.arms, samples, pools, column.measure)
+            columns.append(replace(column, floor=floor))
+    everywhere = sum(column.comparisons for column in columns)
+    return [_changed(column, partial(_corrected, comparisons=everywhere)) for column in columns]
 
 
-def _pools(samples: Mapping[str, Sample], stuck: Collection[str]) -> dict[object, Pool]:
+def pools_of(samples: Mapping[str, Sample], stuck: Collection[str]) -> dict[object, Pool]:
     """Scores on different problems are on different scales, so each problem has its own pool."""
     by_problem: dict[object, dict[str, Sample]] = defaultdict(dict)
     for arm, sample in samples.items():
@@ -107,18 +126,22 @@ def _pools(samples: Mapping[str, Sample], stuck: Collection[str]) -> dict[object
     return {problem: pool_noise(members) for problem, members in by_problem.items()}
 
 
-def _judge(
-    family: Sequence[Contrast],
-    arms: Mapping[str, ArmInfo],
-    info: EvalInfo,
-    metric: str,
-    samples: Mapping[str, Sample],
+def judged(
+    column: Column,
+    parts: Sequence[Sequence[Contrast]],
+    arms: Sequence[ArmInfo],
     pools: Mapping[object, Pool],
     stuck: Collection[str],
-) -> list[Effect]:
+) -> Column:
+    """With the effects of `parts`: its differences, its grid's effects and its slopes."""
+    # One family for all tables, or a grid would have several chances at a false verdict.
+    family, samples = [contrast for part in parts for contrast in part], column.samples
+    by_name = {arm.name: arm for arm in arms}
     obstacles = [
-        _obstacle([arms[name] for name in contrast.weights], info.name, metric, samples, stuck)
-        for contrast in family
+        _obstacle(
+            [by_name[n] for n in each.weights], column.eval.name, column.metric, samples, stuck
+        )
+        for each in family
     ]
     # Comparisons that are still to come count too, or an early look would be an easier test.
     never = (Verdict.SKIPPED, Verdict.INCOMPARABLE, Verdict.SAME_RUNS)
@@ -127,20 +150,41 @@ def _judge(
         for contrast, obstacle in zip(family, obstacles, strict=True)
         if obstacle not in never
     }
-    effects = []
-    for contrast, obstacle in zip(family, obstacles, strict=True):
+
+    def effect(contrast: Contrast, obstacle: Verdict | None) -> Effect:
         if obstacle in (Verdict.SKIPPED, Verdict.INCOMPARABLE, Verdict.MISSING, Verdict.NOT_FINITE):
-            effects.append(Effect(contrast, obstacle))
-            continue
+            return Effect(contrast, obstacle)
         difference = sum(weight * samples[arm].mean for arm, weight in contrast.weights.items())
         if obstacle:
-            effects.append(Effect(contrast, obstacle, difference))
-            continue
+            return Effect(contrast, obstacle, difference)
         pool = pools[samples[next(iter(contrast.weights))].problem]
         interval = estimate_interval(contrast.weights, samples, pool, len(asked))
-        verdict = _verdict(contrast, info.measures[metric], difference, interval)
-        effects.append(Effect(contrast, verdict, difference, interval))
-    return effects
+        return Effect(
+            contrast, _verdict(contrast, column, difference, interval), difference, interval
+        )
+
+    effects = map(effect, family, obstacles)
+    differences, grid_effects, slopes = ([next(effects) for _ in part] for part in parts)
+    found: dict[str, Any] = {
+        "differences": differences,
+        "grid_effects": grid_effects,
+        "slopes": slopes,
+    }
+    return replace(column, comparisons=len(asked), **found)
+
+
+def _changed(column: Column, change: Callable[[Effect, Column], Effect]) -> Column:
+    parts = ("differences", "grid_effects", "slopes")
+    found: dict[str, Any] = {p: [change(e, column) for e in getattr(column, p)] for p in parts}
+    return replace(column, **found)
+
+
+def _corrected(effect: Effect, column: Column, comparisons: int) -> Effect:
+    if effect.interval is None or effect.difference is None or effect.verdict is Verdict.UNRESOLVED:
+        return effect
+    wider = replace(effect.interval, comparisons=comparisons)
+    verdict = _verdict(effect.contrast, column, effect.difference, wider)
+    return replace(effect, survives=verdict is effect.verdict)
 
 
 def _obstacle(
@@ -171,9 +215,12 @@ def _obstacle(
     return None if has_example_data(found) else Verdict.NO_EXAMPLES
 
 
-def _verdict(contrast: Contrast, measure: Metric, difference: float, interval: Interval) -> Verdict:
-    if not abs(difference) > interval.half_width:
+def _verdict(contrast: Contrast, column: Column, difference: float, interval: Interval) -> Verdict:
+    reach = interval.half_width
+    if column.margin and contrast.kind != "slope" and abs(difference) + reach <= column.margin:
+        return Verdict.SAME
+    if not abs(difference) > reach:
         return Verdict.UNRESOLVED
     if contrast.kind == "interaction":
         return Verdict.POSITIVE if difference > 0 else Verdict.NEGATIVE
-    return Verdict.BETTER if (difference < 0) == measure.lower_is_better else Verdict.WORSE
+    return Verdict.BETTER if (difference < 0) == column.measure.lower_is_better else Verdict.WORSE

@@ -18,8 +18,26 @@ from lm_ablate.report.stats.samples import Sample
 ALPHA = 0.05
 POWER = 0.80
 FEWEST_SEEDS = 3
+_MOST_ARMS_TRUSTED = 4  # A pool counts for no more, since an arm may be noisier unnoticed.
 # Equal scores can differ in their last bits, which must not count as a difference.
 _RELATIVE_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Of a variance, for asking what more seeds would do."""
+
+    seeds: float  # It falls in proportion to their number,
+    examples: float  # and this stays.
+    seed_freedom: float
+    groups: float
+
+    @property
+    def freedom(self) -> float:
+        """Satterthwaite's rule would be too bold here, just when a few seeds agree by luck, so
+        the shares are not squared."""
+        share = self.seeds / (self.seeds + self.examples) if self.seeds else 0.0
+        return 1 / (share / self.seed_freedom + (1 - share) / max(self.groups - 1, 1))
 
 
 @dataclass(frozen=True)
@@ -27,7 +45,8 @@ class Interval:
     error: float  # The standard error.
     freedom: float
     comparisons: int  # How many intervals hold together at 95%.
-    method: str  # Where the seed variance came from: "pooled", "own" or "paired".
+    method: str  # Where the seed variance came from: "pooled", "blocked", "own" or "paired".
+    parts: Parts | None = None
 
     @property
     def critical(self) -> float:
@@ -51,7 +70,7 @@ def has_example_data(samples: Sequence[Sample]) -> bool:
 def estimate_interval(
     weights: Mapping[str, float], samples: Mapping[str, Sample], pool: Pool, comparisons: int
 ) -> Interval:
-    terms, method = _seed_terms(weights, samples, pool)
+    terms, method, pooled = _seed_terms(weights, samples, pool)
     seeds = sum(term.variance for term in terms)
     overlap = sum(term.overlap for term in terms)
     influence = sum(w * _influence(samples[arm]).mean(axis=0) for arm, w in weights.items())
@@ -61,48 +80,61 @@ def estimate_interval(
     variance = max(seeds + examples - overlap, seeds, examples)
 
     groups = min(samples[arm].effective_groups for arm in weights)
-    # Satterthwaite's rule joins the seed terms. Between seeds and examples it would be too bold,
-    # just when a few seeds agree by luck, so there the shares are not squared.
-    seed_freedom = seeds**2 / sum(t.variance**2 / t.freedom for t in terms) if seeds else 1.0
-    share = seeds / variance if variance else 0.0
-    freedom = 1 / (share / seed_freedom + (1 - share) / max(groups - 1, 1))
+    # Satterthwaite's rule squares the shares. A small pool says less of what is usual, so there
+    # an arm's excess takes more of the freedom away.
+    power = min(0.5 + pooled / 4, 2) if pooled else 2
+    inverse = sum((t.variance / seeds) ** power / t.freedom for t in terms) if seeds else 1.0
+    parts = Parts(seeds, variance - seeds, 1 / inverse, groups)
     rounding = _RELATIVE_ROUNDING * max(abs(samples[arm].mean) for arm in weights)
-    return Interval(max(math.sqrt(variance), rounding), freedom, comparisons, method)
+    return Interval(max(math.sqrt(variance), rounding), parts.freedom, comparisons, method, parts)
 
 
 def _seed_terms(
     weights: Mapping[str, float], samples: Mapping[str, Sample], pool: Pool
-) -> tuple[list[SeedNoise], str]:
-    """Estimates that add up to the sum's variance over seeds, and their kind."""
+) -> tuple[list[SeedNoise], str, int]:
+    """Estimates that add up to the sum's variance over seeds, their kind, and the pool's size."""
     sharing = defaultdict(list)
     for arm in weights:
         sharing[samples[arm].models].append(arm)
     paired = [arms for arms in sharing.values() if len(arms) > 1]
     alone = [arms[0] for arms in sharing.values() if len(arms) == 1]
+    for block in (each for each in pool.blocks if not paired and each.arms >= weights.keys()):
+        expected = _share_of(block, alone, weights, samples)
+        excess = _excess(_noise_of_sum(alone, weights, samples), expected.variance)
+        return [expected, excess], "blocked", block.size
     pooled = [arm for arm in alone if arm in pool.arms]
     separate = [[arm] for arm in alone if arm not in pool.arms]
     terms = [_noise_of_sum(arms, weights, samples) for arms in paired + separate]
-    if pooled and pool.noise:
-        terms += _pooled_terms(pooled, weights, samples, pool.noise)
-    return terms, "paired" if paired else "own" if separate else "pooled"
+    terms += _pooled_terms(pooled, weights, samples, pool) if pooled else []
+    return terms, "paired" if paired else "own" if separate else "pooled", pool.size * bool(pooled)
+
+
+def _share_of(
+    pool: Pool, arms: Sequence[str], weights: Mapping[str, float], samples: Mapping[str, Sample]
+) -> SeedNoise:
+    """What the pool expects of these arms' part of the sum."""
+    assert pool.noise is not None
+    share = sum(weights[arm] ** 2 / len(samples[arm].seeds) for arm in arms)
+    trusted = _MOST_ARMS_TRUSTED * (min(len(samples[arm].seeds) for arm in arms) - 1)
+    noise = pool.noise
+    return SeedNoise(noise.variance * share, noise.overlap * share, min(noise.freedom, trusted))
 
 
 def _pooled_terms(
     arms: Sequence[str],
     weights: Mapping[str, float],
     samples: Mapping[str, Sample],
-    pool: SeedNoise,
+    pool: Pool,
 ) -> list[SeedNoise]:
     """The pool's estimate, and whatever these arms' own seeds show beyond it.
 
     Three seeds seldom prove that an arm is noisy. So any excess counts in full, with its own few
     degrees of freedom, and the interval widens by degrees as the evidence grows.
     """
-    shares = {arm: weights[arm] ** 2 / len(samples[arm].seeds) for arm in arms}
-    share = sum(shares.values())
-    terms = [SeedNoise(pool.variance * share, pool.overlap * share, pool.freedom)]
+    terms = [_share_of(pool, arms, weights, samples)]
     for arm in arms:
-        terms.append(_excess(_noise_of_sum([arm], weights, samples), pool.variance * shares[arm]))
+        expected = _share_of(pool, [arm], weights, samples).variance
+        terms.append(_excess(_noise_of_sum([arm], weights, samples), expected))
     if len(arms) > 2 and len({samples[arm].seeds for arm in arms}) == 1:
         # Arms on one side of a main effect may share a seed's luck, which then fails to average
         # out. The effect's spread from seed to seed shows that.

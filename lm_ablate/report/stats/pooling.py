@@ -1,8 +1,9 @@
 """Seed variance, shared between the arms of a column where it is plausibly equal."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from scipy import special
 from lm_ablate.report.stats.samples import Sample
 
 LEVEL = 0.025  # Of the test for a noisy arm in a column, and of that for a quiet one.
+BLOCK_LEVEL = 0.1  # Of the test that arms share their seeds' luck.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class SeedNoise:
 class Pool:
     noise: SeedNoise | None  # None if fewer than two arms agree.
     arms: frozenset[str]  # Those that use it.
+    size: int = 0  # How many independent arms it was estimated from.
+    blocks: tuple["Pool", ...] = ()  # Of arms that share their luck: what is left without it.
 
 
 def own_noise(scores: NDArray[np.float64], influence: NDArray[np.float64]) -> SeedNoise:
@@ -51,13 +55,32 @@ def pool_noise(samples: Mapping[str, Sample]) -> Pool:
         quiet = _f_test(_merge([members[a] for a in ranked[1:]]), members[ranked[0]])
         noisy = _f_test(members[ranked[-1]], _merge([members[a] for a in ranked[:-1]]))
         if min(quiet, noisy) * len(members) >= LEVEL:
-            return Pool(_merge(members.values()), frozenset(users))
+            size = len({samples[arm].models for arm in members})
+            blocks = tuple(_blocks({arm: samples[arm] for arm in members}))
+            return Pool(_merge(members.values()), frozenset(users), size, blocks)
         if quiet <= noisy:
             del members[ranked[0]]
         else:
             del members[ranked[-1]]
             users.remove(ranked[-1])
     return Pool(None, frozenset())
+
+
+def _blocks(samples: Mapping[str, Sample]) -> Iterator[Pool]:
+    """A two-way analysis of variance over arms and seeds, wherever it finds the seeds to matter."""
+    for seeds in dict.fromkeys(sample.seeds for sample in samples.values()):
+        alike = {arm: sample for arm, sample in samples.items() if sample.seeds == seeds}
+        distinct = list({sample.models: sample for sample in alike.values()}.values())
+        influences: list[Any] = [sample.influence for sample in distinct]
+        if (count := len(distinct)) < 2 or len({each.shape for each in influences}) > 1:
+            continue
+        scores, influence = np.stack([each.scores for each in distinct]), np.stack(influences)
+        shared = own_noise(scores.mean(axis=0), influence.mean(axis=0))
+        rests = zip(scores - scores.mean(axis=0), influence - influence.mean(axis=0), strict=True)
+        rest, scale = _merge([own_noise(*each) for each in rests]), count / (count - 1)
+        left = SeedNoise(rest.variance * scale, rest.overlap * scale, rest.freedom / scale)
+        if _f_test(replace(shared, variance=count * shared.variance), left) < BLOCK_LEVEL:
+            yield Pool(left, frozenset(alike), count)
 
 
 def _merge(noises: Collection[SeedNoise]) -> SeedNoise:

@@ -131,3 +131,24 @@ def _sample(
         runs=tuple(run.provenance.stage for run in runs),
         trivial=sum(trivial) / len(trivial) if trivial else None,
     )
+
+
+def blend(samples: Sequence[Sample], weights: Sequence[float]) -> Sample | None:
+    """A weighted sum of one arm's rungs, taken seed by seed, since they share a seed's luck."""
+    if not (
+        seeds := tuple(s for s in samples[0].seeds if all(s in each.seeds for each in samples))
+    ):
+        return None
+    rows = [[each.seeds.index(seed) for seed in seeds] for each in samples]
+    terms = list(zip(weights, samples, rows, strict=True))
+    influences = [w * each.influence[at] for w, each, at in terms if each.influence is not None]
+    is_known = len(influences) == len(samples) and len({each.shape for each in influences}) == 1
+    return Sample(
+        seeds,
+        np.sum([weight * each.scores[at] for weight, each, at in terms], axis=0),
+        np.sum(influences, axis=0) if is_known else None,
+        min(each.effective_groups for each in samples),
+        (samples[0].problem[0], frozenset().union(*(each.problem[1] for each in samples))),
+        tuple(samples[-1].models[row] for row in rows[-1]),
+        tuple(run for each in samples for run in each.runs),
+    )

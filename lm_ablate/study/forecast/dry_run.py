@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from lm_ablate.config.study import Arm, Study
+from lm_ablate.config.study import Arm, Study, label_of
 from lm_ablate.models.building import count_steps
+from lm_ablate.models.plugins import build_optimization
 from lm_ablate.objectives.base import Objective
 from lm_ablate.plan.graph import WHOLE, Part, Plan
 from lm_ablate.plan.preflight import check_arms, outline_model
 from lm_ablate.plan.stage import PHASES, Stage
+from lm_ablate.stages.pretrain import fork_step
 from lm_ablate.study.forecast import demands
 from lm_ablate.study.forecast.demands import Demand, Range
 from lm_ablate.study.forecast.finetuning import (
@@ -40,6 +42,8 @@ class _Runs:
     tokens: int
     flops: float
     demand: Demand | None
+    share: float  # Of a run, that the rungs below have not trained already.
+    has_fork: bool  # Which holds the weights and two moments.
 
 
 def plan_text(study: Study, part: Part = WHOLE) -> str:
@@ -48,14 +52,14 @@ def plan_text(study: Study, part: Part = WHOLE) -> str:
     check_arms(study.arms)
     to_run = {stage.path: stage for stage in plan.to_run(part)}
     runs, lengths = _runs_of(plan, to_run), finetuning_lengths(plan)
-    by_name = {each.arm.name: each for each in runs}
+    by_name = {each.arm.label: each for each in runs}
     lines = [
-        f"{study.name}: {len(study.arms)} arm(s), {study.seeds} seed(s), "
+        f"{study.name}: {study.extent}, {study.seeds} seed(s), "
         f"launcher={study.launcher_settings['launcher']}",
         "",
         *aligned(["stage", "planned", "cached", "to run"], _stage_rows(plan, to_run.values())),
         "",
-        *aligned(_HEADER, [_arm_row(arm, by_name.get(arm.name)) for arm in study.arms]),
+        *aligned(_HEADER, [_arm_row(arm, by_name.get(arm.label)) for arm in study.arms]),
         "",
         *_time_lines(plan, runs, _finetuning_seconds(plan, by_name, lengths, to_run)),
         *_disk_lines(plan, runs, to_run.values()),
@@ -69,15 +73,26 @@ def plan_text(study: Study, part: Part = WHOLE) -> str:
 def _runs_of(plan: Plan, to_run: dict[str, Stage]) -> list[_Runs]:
     """A run that several arms share counts for the first."""
     found, left = [], set(to_run)
+    forks: dict[str, int] = {}
     for arm in plan.study.arms:
-        paths = {cell.stage for cell in plan.cells if cell.arm == arm.name and cell.eval is None}
+        paths = {
+            c.stage for c in plan.cells if (c.arm, c.rung, c.eval) == (arm.name, arm.rung, None)
+        }
         if model := outline_model(arm):
             stage = plan.stages[min(paths)]
             steps = count_steps(model, stage.settings, stage.classes)
             tokens = steps * arm.settings.get("train.batch", 0) * model.layout.length
             flops = tokens and tokens * cost_of(model).flops
             demand = demands.demand_of(plan.study, arm, model, tokens) if tokens else None
-            found.append(_Runs(arm, model, len(paths & left), steps, tokens, flops, demand))
+            share = 1.0
+            if trunk := stage.runtime.get("trunk"):
+                model.optimization = build_optimization(stage.settings, stage.classes, steps)
+                share, forks[trunk] = 1 - forks.get(trunk, 0) / steps, fork_step(model, steps)
+            found.append(
+                _Runs(
+                    arm, model, len(paths & left), steps, tokens, flops, demand, share, bool(trunk)
+                )
+            )
         left -= paths
     return found
 
@@ -92,9 +107,9 @@ def _stage_rows(plan: Plan, asked: Iterable[Stage]) -> list[list[Any]]:
 
 def _arm_row(arm: Arm, runs: _Runs | None) -> list[Any]:
     if runs is None:
-        return [arm.name, "", "unknown until fetched", *[""] * 5]
+        return [arm.label, "", "unknown until fetched", *[""] * 5]
     counts = (f"{each:,}" for each in (count_parameters(runs.model), runs.steps, runs.tokens))
-    row = [arm.name, runs.count, *counts, f"{runs.flops:.3g}"]
+    row = [arm.label, runs.count, *counts, f"{runs.flops:.3g}"]
     if (demand := runs.demand) is None:
         return [*row, "", ""]
     ranks = arm.settings["trainer.devices"] * arm.settings["trainer.nodes"]
@@ -111,8 +126,9 @@ def _finetuning_seconds(
 ) -> list[Range]:
     seconds = []
     for cell in {cell.stage: cell for cell in plan.cells if cell.stage in to_run}.values():
-        length = lengths.get((cell.arm, (cell.eval or "").partition("@")[0]))
-        if length and (own := runs.get(cell.arm)):
+        label = label_of(cell.arm, cell.rung)
+        length = lengths.get((label, (cell.eval or "").partition("@")[0]))
+        if length and (own := runs.get(label)):
             # Six FLOPs for each weight, and about a quarter more for attention.
             flops = 7.5 * sum(p.numel() for p in own.model.backbone.layers.parameters())
             seconds += [
@@ -125,11 +141,15 @@ def _finetuning_seconds(
 
 def _time_lines(plan: Plan, runs: list[_Runs], finetuning: list[Range]) -> list[str]:
     training = [(each, each.demand) for each in runs if each.demand]
-    seconds = [demand.seconds for each, demand in training for _ in range(each.count)]
+    seconds = [
+        (each.share * demand.seconds[0], each.share * demand.seconds[1])
+        for each, demand in training
+        for _ in range(each.count)
+    ]
     kinds = {demands.uses_gpu(plan.study, arm) for arm in plan.study.arms}
     unit = "GPU-hours" if all(kinds) else "device-hours" if any(kinds) else "CPU hours"
     is_guess = any(not demand.measured_on for _, demand in training)
-    flops = sum(each.flops * each.count for each in runs)
+    flops = sum(each.flops * each.count * each.share for each in runs)
     lines = [
         f"Pre-training still to do: {flops:.3g} FLOPs, {'~' * is_guess}{_hours(seconds)} {unit}."
     ]
@@ -158,6 +178,7 @@ def _disk_lines(plan: Plan, runs: list[_Runs], stages: Iterable[Stage]) -> list[
         keys = ("train.batch", "backbone.mem_len", "backbone.layers", "backbone.width")
         memory = 3 * _BYTES_PER_WEIGHT * math.prod(settings.get(key) or 0 for key in keys)
         kept += weights * each.count * (1 + len(settings.get("eval_at", ())))
+        kept += 3 * weights * each.count * each.has_fork
         scratch = max(scratch, _CHECKPOINT_COPIES * weights + memory)
     lines = [
         f"Disk: {size(kept)} of weights, and up to {size(scratch)} of checkpoints for each "

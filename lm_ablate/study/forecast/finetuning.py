@@ -39,7 +39,7 @@ def finetuning_lengths(plan: Plan) -> dict[tuple[str, str], Length]:
                 row = mean(min(each / _CHARACTERS_PER_TOKEN, row) for each in characters)
             rows = options.batch * (_OPTIONS if options.kind == "choice" else 1)
             if steps:
-                lengths[arm.name, name] = Length(steps, steps * rows * row * len(options.rates))
+                lengths[arm.label, name] = Length(steps, steps * rows * row * len(options.rates))
     return lengths
 
 

@@ -20,7 +20,7 @@ def repeat_warnings(plan: Plan) -> list[str]:
     names: dict[tuple[str, int], list[str]] = defaultdict(list)
     arms = [arm for arm in plan.study.arms if arm.trains]
     for arm in (arm for arm in arms if not arm.settings["corpus.tokens"]):
-        names[plan.store(arm)["store"], arm.settings["train.tokens"]].append(arm.name)
+        names[plan.store(arm)["store"], arm.settings["train.tokens"]].append(arm.label)
     warnings = []
     for (path, budget), some in names.items():
         files = text_files(plan.stages[path], plan.study.runs)

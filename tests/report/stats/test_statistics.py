@@ -91,14 +91,16 @@ def test_noise_of_both_kinds_is_counted_once(tmp_path):
 
 
 def test_pooling_borrows_freedom_and_corrects_for_the_comparisons(tmp_path):
-    values = {name: only_seed_noise(70 + i + DEVIATIONS) for i, name in enumerate("abcde")}
+    values = {
+        name: only_seed_noise(70 + i + np.roll(DEVIATIONS, i)) for i, name in enumerate("abcde")
+    }
     effect = effects(study_of(tmp_path, values))[0]
     error = np.sqrt(2 * DEVIATIONS.var(ddof=1) / 3)
-    assert effect.bounds == pytest.approx(stats.t.interval(1 - 0.05 / 4, 10, 1, error))
+    assert effect.bounds == pytest.approx(stats.t.interval(1 - 0.05 / 4, 8, 1, error))
 
 
 def test_a_noisy_arm_keeps_its_own_variance_and_leaves_the_others_alone(tmp_path):
-    values = {name: only_seed_noise(70 + DEVIATIONS) for name in "abcd"}
+    values = {n: only_seed_noise(70 + np.roll(DEVIATIONS, i)) for i, n in enumerate("abcd")}
     values["noisy"] = only_seed_noise(70 + 10 * DEVIATIONS)
     calm, *_, noisy = (effect.interval for effect in effects(study_of(tmp_path, values)))
     variance = DEVIATIONS.var(ddof=1)
@@ -116,7 +118,7 @@ def test_two_unequal_arms_get_welchs_interval(tmp_path):
 
 
 def test_stuck_arms_do_not_narrow_the_others_intervals(tmp_path):
-    values = {name: only_seed_noise(70 + DEVIATIONS) for name in "ab"}
+    values = {n: only_seed_noise(70 + np.roll(DEVIATIONS, i)) for i, n in enumerate("ab")}
     values |= {name: only_seed_noise([50, 50, 50]) for name in "xyz"}
     interval = effects(study_of(tmp_path, values))[0].interval
     assert (interval.error**2, interval.freedom) == pytest.approx(
@@ -124,14 +126,29 @@ def test_stuck_arms_do_not_narrow_the_others_intervals(tmp_path):
     )
 
 
-def test_seeds_are_paired_only_if_the_arms_share_their_models(tmp_path):
+def test_seeds_are_paired_if_the_arms_share_their_models_or_their_luck(tmp_path):
     old = 70 + 5 * DEVIATIONS
     new = old + np.array([1.0, 1.1, 0.95])
     apart = study_of(tmp_path, {"a": only_seed_noise(old), "b": only_seed_noise(new)})
     models = [replace(pretraining("a", seed), arm=name) for name in "ab" for seed in range(3)]
     (paired,) = effects(replace(apart, pretrainings=tuple(models)))
     assert paired.bounds == pytest.approx(tuple(stats.ttest_rel(new, old).confidence_interval()))
-    assert (paired.verdict, effects(apart)[0].verdict) == ("better", "not resolved")
+    (blocked,) = effects(apart)
+    assert blocked.bounds == pytest.approx(paired.bounds)
+    assert (paired.interval.method, blocked.interval.method) == ("paired", "blocked")
+    renumbered = [replace(m, seed=m.seed + 3 * (m.arm == "b")) for m in apart.measurements]
+    assert effects(replace(apart, measurements=tuple(renumbered)))[0].verdict == "not resolved"
+
+
+def test_blocks_give_the_error_of_a_two_way_analysis_of_variance(tmp_path):
+    rng = np.random.default_rng(0)
+    scores = 70 + 5 * rng.normal(size=4) + rng.normal(size=(4, 4))
+    scores[1] = scores[0] + 1  # So that the first comparison has no excess of its own.
+    values = {name: only_seed_noise(row) for name, row in zip("abcd", scores, strict=True)}
+    design = np.hstack([np.eye(4).repeat(4, 0), np.tile(np.eye(4), (4, 1))[:, 1:]])
+    (squares,) = np.linalg.lstsq(design, scores.ravel())[1]
+    interval = effects(study_of(tmp_path, values))[0].interval
+    assert (interval.error**2, interval.freedom) == pytest.approx((2 * squares / 9 / 4, 9))
 
 
 def test_fine_tuning_seeds_are_averaged_within_their_pre_training_seed(tmp_path):

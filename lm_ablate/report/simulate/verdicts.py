@@ -1,12 +1,5 @@
-"""Measure the verdicts on made-up studies whose truth is known.
+"""Verdicts in one column of accuracies."""
 
-    python -m lm_ablate.report.simulate
-
-prints the table in docs/statistics.md. Every study goes through `analyse`, as a real one does;
-only the files are replaced, by arrays in memory.
-"""
-
-import argparse
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +28,7 @@ LOW, HIGH = 0.005, 0.08  # Of a seed's term: about 0.2 and 3 points of accuracy.
 Baselines = tuple[tuple[int, ...], ...]  # For each arm, those that it is compared with.
 XLNET: Baselines = ((), (0,), (1,), (1,), (3,), (3,), (3,), (3,))
 PAIR: Baselines = ((), (0,))
+FOUR: Baselines = ((), (0,), (1,), (2,))
 STAR: Baselines = ((), *[(0,)] * 9)
 GRID: Baselines = ((), (0,), (0,), (1, 2), (0, 2), (1, 3, 4))  # Three objectives by two backbones.
 
@@ -46,7 +40,8 @@ class Scenario:
     baselines: Baselines = XLNET
     noisy: tuple[int, ...] = ()  # Arms whose seeds have three times the standard deviation.
     taste: float = 0.0  # An arm's own liking for each passage, the same in all its seeds.
-    shared_luck: float = 0.0  # Correlation between equal seeds of every second arm.
+    shared_luck: float = 0.0  # Correlation between equal seeds of arms in one camp.
+    camps: int = 1
     finetune_seeds: int = 1
     passages: int = 200
 
@@ -61,6 +56,7 @@ ONE_NOISY = (
     Scenario("One noisy arm, in one comparison", noisy=(7,)),
     Scenario("One noisy arm, in five comparisons", noisy=(3,)),
     Scenario("One noisy arm, the baseline of nine", baselines=STAR, noisy=(0,)),
+    Scenario("One noisy arm of four", baselines=FOUR, noisy=(1,)),
     Scenario("One noisy arm of two", baselines=PAIR, noisy=(0,)),
 )
 OTHERS = (
@@ -68,9 +64,12 @@ OTHERS = (
     Scenario("Equal arms that suit different passages", LOW, taste=0.4),
     Scenario("Two such arms, as much noise from seeds as from passages", 0.04, PAIR, taste=0.4),
     Scenario("Equal seeds share their luck", shared_luck=0.8),
+    Scenario("Two arms whose seeds share their luck", baselines=PAIR, shared_luck=0.8),
+    Scenario("Every second arm shares its luck", shared_luck=0.8, camps=2),
+    Scenario("Shared luck, and one noisy arm in five comparisons", noisy=(3,), shared_luck=0.8),
     Scenario("Three fine-tunings of each seed", finetune_seeds=3),
     Scenario("A 3 × 2 grid", baselines=GRID),
-    Scenario("A grid whose backbones share their luck", baselines=GRID, shared_luck=0.8),
+    Scenario("A grid whose backbones share their luck", baselines=GRID, shared_luck=0.8, camps=2),
     Scenario(
         "Two equal arms that suit different passages, of five", 0.04, PAIR, taste=0.1, passages=5
     ),
@@ -126,7 +125,9 @@ def simulate_study(
         arms.append(ArmInfo(name, tuple(range(seeds)), compared, {}, levels if in_grid else {}))
 
         seed_noise = scenario.seed_noise * (3 if index in scenario.noisy else 1)
-        luck = shared**0.5 * common_luck[index % 2] + (1 - shared) ** 0.5 * rng.normal(size=seeds)
+        luck = shared**0.5 * common_luck[index % scenario.camps] + (1 - shared) ** 0.5 * rng.normal(
+            size=seeds
+        )
         # Scaling by the total spread keeps the true accuracy the same however noisy the arm is.
         spread = math.hypot(PASSAGE, QUESTION, RUN, seed_noise, finetune_noise, scenario.taste)
         skill = spread * special.ndtri((ACCURACY + gains.get(name, 0)) / 100)
@@ -146,20 +147,3 @@ def simulate_study(
     results = StudyResults("simulated", (), tuple(arms), (task,), (), tuple(measurements))
     (column,) = analyse(results, files.__getitem__)
     return column.grid_effects + column.differences
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure false verdicts, coverage and power.")
-    parser.add_argument("--studies", type=int, default=2000, help="for each figure")
-    studies = parser.parse_args().studies
-    print("| Scenario | Seeds | False verdict | Coverage | Power | Planted points |")
-    print("|:--|--:|--:|--:|--:|--:|")
-    for scenario in (*IDENTICAL, *ONE_NOISY, *OTHERS):
-        for seeds in (3,) if scenario in OTHERS else (3, 5):
-            rates = measure(scenario, seeds, studies)
-            shares = f"{rates.false_verdicts:.1%} | {rates.coverage:.1%} | {rates.power:.1%}"
-            print(f"| {scenario.title} | {seeds} | {shares} | {rates.planted:.1f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

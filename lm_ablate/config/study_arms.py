@@ -1,0 +1,120 @@
+"""Resolving each arm on each rung, and finding the keys that had no effect on any."""
+
+from dataclasses import dataclass, field, replace
+
+from lm_ablate.config.arm_settings import Resolver
+from lm_ablate.config.arms import DraftArm
+from lm_ablate.config.schema import StudyKeys
+from lm_ablate.config.study import Study
+from lm_ablate.config.values import key_types
+from lm_ablate.config.written.groups import ARM_GROUPS
+from lm_ablate.config.written.layers import COMMAND_LINE, Given, Layer, merged
+from lm_ablate.errors import InputError
+
+# A command line that sets one of these may rightly leave some of the file's keys idle.
+_RESHAPING_KEYS = {*ARM_GROUPS, "pretrained", "train.tokens", "tokenizer.path", "corpus.path"}
+
+
+def is_study_key(key: str) -> bool:
+    return key in key_types(StudyKeys) or key.split(".")[0] in ("launcher", "ladder", "margins")
+
+
+@dataclass
+class _Shared:
+    """A layer below the arms' own, and why each of its keys has had no effect so far."""
+
+    layer: Layer
+    overruled: str
+    idle: dict[str, str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.idle = dict.fromkeys(self.layer, self.overruled)
+
+    def note(self, above: Layer, unused: dict[str, str]) -> None:
+        for key in list(self.idle):
+            if key in unused:
+                self.idle[key] = unused[key]
+            elif key not in above:
+                del self.idle[key]
+
+
+def add_arms(
+    study: Study, drafts: list[DraftArm], base: Layer, rungs: list[Given], resolver: Resolver
+) -> list[str]:
+    """Rung by rung. Returns the problems."""
+    problems: list[str] = []
+    shared = _Shared(base if drafts else {}, f"every arm {'or rung ' * bool(rungs)}sets its own")
+    evals = resolver.evals
+    for number, written in enumerate([rung.value for rung in rungs] or [{}]):
+        written = resolver.groups.expanded(written)
+        resolver.problems, resolver.evals = [], evals
+        if "evals" in written:
+            listed = resolver.fill("", StudyKeys, [{"evals": written.pop("evals")}])["evals"]
+            resolver.evals = list(dict.fromkeys(listed))
+            study.evals = list(dict.fromkeys([*study.evals, *listed]))
+        problems += [*resolver.problems, *_study_keys(written, "rung")]
+        rung = _Shared(
+            {k: g for k, g in written.items() if not is_study_key(k)}, "every arm sets its own"
+        )
+        for draft in drafts:
+            problems += _add_arm(study, draft, shared, rung, number if rungs else None, resolver)
+        problems += _idle_keys(study, rung, base)
+    return problems + _idle_keys(study, shared, base)
+
+
+def _study_keys(layer: Layer, part: str) -> list[str]:
+    return [
+        f"{given.place}: '{key}' is set for a whole study, not for one {part}."
+        for key, given in layer.items()
+        if is_study_key(key)
+    ]
+
+
+def _add_arm(
+    study: Study,
+    draft: DraftArm,
+    base: _Shared,
+    rung: _Shared,
+    number: int | None,
+    resolver: Resolver,
+) -> list[str]:
+    own, inherited = map(resolver.groups.expanded, (draft.own, draft.inherited))
+    problems = _study_keys(own, "arm")
+    written = {k: given for k, given in merged(inherited, own).items() if not is_study_key(k)}
+    try:
+        resolved = resolver.resolve(draft.name, merged(merged(base.layer, rung.layer), written))
+    except InputError as error:
+        base.idle, rung.idle = {}, {}
+        return [*problems, *resolver.problems, str(error)]
+    problems += resolved.problems
+    arm = replace(resolved.arm, baselines=draft.baselines, levels=draft.levels, rung=number)
+    study.arms.append(arm)
+    if not (draft.is_whole and resolved.is_whole):  # What would have an effect is unknown.
+        base.idle, rung.idle = {}, {}
+        return problems
+    for key, reason in resolved.unused.items():
+        if key.startswith(("evals.", "finetune.")) or key not in written:
+            continue
+        if key in own:
+            problems.append(f"{own[key].place}: {key} has no effect on arm '{arm.name}': {reason}.")
+        else:
+            arm.notes.append(f"Does not inherit {key}: {reason}.")
+    kept = (key for key in rung.layer if key in written and key not in resolved.unused)
+    arm.notes += [f"Keeps its own {key}, whatever the rung says." for key in kept]
+    base.note(rung.layer | written, resolved.unused)
+    rung.note(written, resolved.unused)
+    return problems
+
+
+def _idle_keys(study: Study, shared: _Shared, base: Layer) -> list[str]:
+    is_reshaped = any(base[key].place == COMMAND_LINE for key in _RESHAPING_KEYS & base.keys())
+    problems = []
+    for key, reason in shared.idle.items():
+        is_typed = shared.layer[key].place == COMMAND_LINE
+        # Spare data paths cannot change a number: the column or the corpus is plainly absent.
+        is_spare = key.startswith(("evals.", "finetune.")) or key == "corpus.path"
+        if is_spare or (is_reshaped and not is_typed):
+            study.notes += [f"{key} is not used: {reason}."] if is_typed or not is_spare else []
+        elif is_typed or reason != shared.overruled:
+            problems.append(f"{shared.layer[key].place}: {key} has no effect: {reason}.")
+    return problems

@@ -1,0 +1,96 @@
+"""The opening sentences, margins, and the correction over the whole table."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lm_ablate.report.content import build_report
+from lm_ablate.report.layout import split_table
+from lm_ablate.report.write import power_text, write_report
+from lm_ablate.study_results import Hole
+from tests.report.studies import (
+    XLNET_EVALS,
+    arm,
+    eval_info,
+    grid_arms,
+    measure,
+    random_study,
+    study,
+    xlnet_study,
+)
+
+LUCK = {"old": [-1.0, 0.0, 1.0], "new": [0.0, 1.0, -1.0]}  # The standard error is 0.82.
+
+
+def with_gains(folder, gains, **fields):
+    """A column for each gain, whose intervals reach 2.27 to each side."""
+    evals = [eval_info(f"e{n}", f"E{n}", ("accuracy",)) for n in range(len(gains))]
+    runs = [
+        measure(folder, name, seed, np.full(50, 50 + luck + gain * (name == "new")), info=info)
+        for info, gain in zip(evals, gains, strict=True)
+        for name, lucks in LUCK.items()
+        for seed, luck in enumerate(lucks)
+    ]
+    return study([arm("old"), arm("new", "old")], runs, evals, **fields)
+
+
+@pytest.mark.parametrize(
+    ("gain", "margin", "verdict"),
+    [(0.5, 3, "same"), (0.5, 2.7, "not resolved"), (2.5, 5, "same"), (2.5, 4, "better")],
+)
+def test_same_needs_the_whole_interval_within_the_margin(tmp_path, gain, margin, verdict):
+    report = build_report(with_gains(tmp_path, [gain], margins={"e0.accuracy": margin}))
+    assert report.columns[0].differences[0].verdict == verdict
+
+
+def test_only_a_clear_verdict_survives_and_the_primary_one_need_not(tmp_path):
+    results = with_gains(tmp_path, [0, 2.5, 9, -9, 2.5])
+    report = build_report(replace(results, primary="e1.accuracy"))
+    assert [c.differences[0].survives for c in report.columns] == [False, False, True, True, False]
+    assert ["‡" in cell.main for cell in report.tables["differences"].rows[0]][2:] == [0, 1, 1, 0]
+    assert report.findings == [
+        "new is better than old on E1 accuracy: +2.50 [+0.23, +4.77]. Corrected for the whole "
+        "table, it is better on E2 accuracy; worse on E3 accuracy."
+    ]
+    assert build_report(results).findings[0].startswith("new against old is open on E0 accuracy")
+    unplanned = build_report(with_gains(tmp_path, [2.5, 0, 0]))
+    assert "not once the whole table is corrected" in unplanned.findings[0]
+
+
+def test_what_undermines_a_finding_stands_beside_it(tmp_path):
+    hole = Hole("new", 3, None, None, "diverged", "NaN")
+    _, *warnings = build_report(with_gains(tmp_path, [9], holes=(hole,))).findings
+    assert ["without a result" in warnings[0], "diverged" in warnings[1]] == [True, True]
+
+
+def test_a_grid_is_told_by_its_main_effects(tmp_path):
+    findings = build_report(random_study(tmp_path, grid_arms(), XLNET_EVALS[:1])).findings
+    assert [text.partition(":")[0] for text in findings] == ["objective"] * 3 + ["backbone"]
+
+
+def test_every_format_opens_with_the_findings(tmp_path):
+    printed = write_report(with_gains(tmp_path / "runs", [9]), tmp_path)
+    texts = [printed, *((tmp_path / name).read_text() for name in ("table.md", "report.html"))]
+    assert all(text.index("new is better than old") < text.index("59.00") for text in texts)
+    assert all(text.index("effects") < text.index("59.00") for text in texts[1:])
+
+
+def test_an_evals_metrics_stay_together_and_an_empty_column_goes(tmp_path):
+    results = xlnet_study(tmp_path)
+    runs = [
+        replace(m, scores=m.scores | {"accuracy_mismatched": None}) for m in results.measurements
+    ]
+    table = build_report(replace(results, measurements=tuple(runs))).tables["scores"]
+    assert len(table.header) == 1 + 9
+    for room in range(75, 140, 5):
+        titles = [{cell.main for cell in part.header[1:]} for part in split_table(table, room)]
+        assert sum(map(len, titles)) == len(XLNET_EVALS)
+
+
+def test_power_counts_seeds_and_hours_for_what_is_open(tmp_path):
+    lines = power_text(with_gains(tmp_path, [9, 1.0])).splitlines()
+    (*_, seeds, hours) = next(line for line in lines if "E1" in line).split()
+    assert 17 < int(seeds) < 40 and not any("E0" in line for line in lines)  # 17, were SD known.
+    assert float(hours) == pytest.approx((int(seeds) - 3) * 2 * 600 / 3600, abs=0.01)
+    assert power_text(with_gains(tmp_path, [9])) == "No comparison is open."

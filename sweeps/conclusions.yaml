@@ -4,7 +4,6 @@ base:
   scale: laptop
   corpus: wikibooks # Unless corpus.path is given.
   data.segments: 2
-  trainer.precision: bf16
   finetune.rate: [5.0e-4, 1.5e-3, 4.5e-3]
   evals.mnli.epochs: 1
   evals.squad1: {epochs: 1, train_examples: 12000, test_examples: 3000}
@@ -12,8 +11,8 @@ seeds: 3
 evals: [cloze, likelihood, context, lambada, zorro, pos, relations]
 
 ladder:
-  - train.tokens: 5M
-  - train.tokens: 10M
+  - train.tokens: 2.5M
+  - train.tokens: 7M
   - train.tokens: 20M
     evals: [cloze, likelihood, context, lambada, zorro, pos, relations, ner, sst2, mnli, squad1, race]
 

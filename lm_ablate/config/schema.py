@@ -22,7 +22,7 @@ class StudyKeys:
     hold: str = "tokens"
     name: str | None = None
     out: str = "."
-    primary: str | None = None
+    primary: str | None = added(None)
 
     def __post_init__(self) -> None:
         require_positive("", self, "seeds")

@@ -31,10 +31,10 @@ class _Shared:
         self.idle = dict.fromkeys(self.layer, self.overruled)
 
     def note(self, above: Layer, unused: dict[str, str]) -> None:
-        for key in list(self.idle):
+        for key in self.idle.keys() - above.keys():
             if key in unused:
                 self.idle[key] = unused[key]
-            elif key not in above:
+            else:
                 del self.idle[key]
 
 

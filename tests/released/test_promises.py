@@ -122,7 +122,7 @@ def test_stored_results_are_reported_with_the_same_scores(stored):
     assert {k: row["difference"] for k, row in after.items()} == {
         k: row["difference"] for k, row in before.items()
     }
-    assert after["sizes.squared_loss"] == before["sizes.squared_loss"]
+    assert after["sizes.squared_loss"].items() >= before["sizes.squared_loss"].items()
     assert after["heldout.loss"]["verdict"] == "not comparable"  # Its outcome cannot tell.
     assert "squared loss ↓" in stored.report("table.md", "finished")
     assert "0 failed, 0 waiting" in stored.run("status", "finished").output

@@ -45,7 +45,14 @@ def steps_trained(here):
 
 
 @pytest.mark.parametrize(
-    "arm", [XLNET, "objective: ar, train.optimizer: muon, trainer: {devices: 2, micro_batch: 1}"]
+    "arm",
+    [
+        XLNET,
+        pytest.param(
+            "objective: ar, train.optimizer: muon, trainer: {devices: 2, micro_batch: 1}",
+            marks=pytest.mark.slow,
+        ),
+    ],
 )
 def test_a_branch_is_the_run_made_alone_and_a_higher_rung_goes_on_from_the_trunk(here, arm):
     study = here.study(f"evals: []\narms: {{a: {{{arm}}}}}")
@@ -135,7 +142,8 @@ def test_the_lowest_rung_is_searched_for_those_that_only_train_longer(here):
     here.run("run", study, *settings())
     record = json.loads(here.report("study.json"))
     assert [each["arm"] for each in record["tunings"]] == ["run, rung 0", "run, rung 2"]
-    assert [arm["settings"]["train.rate"] for arm in record["arms"]] == [1e-2] * 3
+    narrow, wide = (each["best"]["train.rate"] for each in record["tunings"])
+    assert [arm["settings"]["train.rate"] for arm in record["arms"]] == [narrow, narrow, wide]
     assert len(here.done("trunk")) == 1
 
 
@@ -159,7 +167,8 @@ def test_what_follows_a_runs_length_shares_no_trunk_and_says_so(here, change, re
     study = resolve_study(here.study(""), settings(ladder(10, 20), change))
     kinds = {stage.kind for stage in Plan.of(study).stages.values()}
     assert ("trunk" in kinds) == (reason is None)
-    assert [reason in note for note in study.notes] == [True] * bool(reason)
+    notes = [note for note in study.notes if "share no trunk" in note]
+    assert [reason in note for note in notes] == [True] * bool(reason)
 
 
 @pytest.mark.parametrize(

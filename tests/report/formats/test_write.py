@@ -147,7 +147,7 @@ def test_scores_csv_has_one_exact_row_for_each_present_score(tmp_path):
         f"a,0,task,accuracy,{100 / 3},1",
         "a,0,task,loss,-2.0,1",
     ]
-    assert "no such split" in text
+    assert "accuracy" in text and "high" not in text  # An empty column is dropped.
 
 
 def test_equal_results_give_equal_files_and_nothing_stale_is_left(tmp_path):
@@ -197,7 +197,7 @@ def test_one_seed_gives_a_difference_and_says_why_there_is_no_verdict(tmp_path):
 def test_published_differences_are_compared_by_sign(tmp_path):
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(3, 50))
-    values = {"a": noise + 50, "up": noise + 60, "down": noise + 40, "level": noise + 50.01}
+    values = {"a": noise + 50, "up": noise + 60, "down": noise + 40, "level": noise[::-1] + 50.01}
     theirs = {"a": 80.0, "up": 81.0, "down": 82.0, "level": 79.0}
     scores = {name: {"task.accuracy": score} for name, score in theirs.items()}
     results = study_of(tmp_path, values, published=Published("Paper", scores, ()))

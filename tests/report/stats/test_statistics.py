@@ -77,7 +77,7 @@ def test_noise_of_both_kinds_is_counted_once(tmp_path):
     rng = np.random.default_rng(0)
     old = rng.normal(0, 20, (4, EXAMPLES)) + rng.normal(0, 2, (4, 1))
     liking = rng.normal(0, 15, EXAMPLES)
-    new = old[:, rng.permutation(EXAMPLES)] + liking  # The same variance over seeds.
+    new = old[::-1, rng.permutation(EXAMPLES)] + liking  # Other luck, of the same variance.
     (effect,) = effects(study_of(tmp_path, {"a": old, "b": new}))
 
     def residual(table):
@@ -153,7 +153,8 @@ def test_blocks_give_the_error_of_a_two_way_analysis_of_variance(tmp_path):
 
 def test_fine_tuning_seeds_are_averaged_within_their_pre_training_seed(tmp_path):
     rng = np.random.default_rng(0)
-    scores = {name: 70 + DEVIATIONS[:, None] + rng.normal(0, 0.1, (3, 4)) for name in "ab"}
+    luck = {"a": DEVIATIONS, "b": np.roll(DEVIATIONS, 1)}
+    scores = {name: 70 + luck[name][:, None] + rng.normal(0, 0.1, (3, 4)) for name in "ab"}
     scores["b"][0, 1:] = np.nan  # Not run yet: that seed must still weigh as much as the others.
     runs = [
         measure(tmp_path, name, seed, np.full(EXAMPLES, score), finetune_seed=repeat)

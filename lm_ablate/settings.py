@@ -1,9 +1,39 @@
-"""Settings by dotted key, and how a new one leaves what users have cached alone."""
+"""Settings by dotted key, their ranges, and how a new one leaves what users have cached alone."""
 
 from collections.abc import Mapping
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
+
+LARGEST = 10**15
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values of a key, or of each entry of its list."""
+
+    low: float
+    high: float = LARGEST
+    above: bool = False  # Whether `low` itself is left out,
+    below: bool = False  # and `high`.
+
+    def __contains__(self, value: float) -> bool:
+        is_an_end = (self.above and value == self.low) or (self.below and value == self.high)
+        return self.low <= value <= self.high and not is_an_end
+
+    def demand(self, value: float) -> str:
+        if value <= self.low:
+            return f"be {'above' if self.above else 'at least'} {self.low:g}"
+        return f"be {'below' if self.below else 'at most'} {self.high:g}"
+
+
+Count = Annotated[int, Range(0, above=True)]
+Whole = Annotated[int, Range(0)]
+Positive = Annotated[float, Range(0, above=True)]
+Amount = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
+Part = Annotated[float, Range(0, 1, above=True)]
+Chance = Annotated[float, Range(0, 1, below=True)]
 
 
 def section(settings: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -82,6 +82,12 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
+def signature_of(path: Path) -> list[int]:
+    """It changes with any write, also one that puts the time of modification back."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def folder_name(name: str) -> str:
     """A readable folder name for any text: distinct for distinct names, and never a path."""
     safe = re.sub(r"[^\w =+,()-]", "_", name).strip()[:60]

@@ -26,6 +26,7 @@ _EXAMPLES = {
     ],
     "tune": ["rates corpus.path=text/ evals.sst2.path=SST-2/"],
     "doctor": ["launcher=slurm out=$SCRATCH/ablation", "xlnet scale=laptop"],
+    "data": ["corpus.path=text/", "evals.mine.path=reviews/ evals.mine.kind=classification"],
     "status": ["xlnet"],
     "report": ["xlnet out=elsewhere/"],
     "power": ["xlnet", "mine.yaml margins.cloze.loss=0.02"],
@@ -135,6 +136,13 @@ def _add_study_commands(add: Adder) -> None:
     merge.add_argument("words", nargs="+", metavar="SOURCE", help=words)
     clean = _with_study(add("clean", commands.clean, "list the stages that no study uses"))
     clean.add_argument("--yes", action="store_true", help="delete them")
+    clean.add_argument(
+        "--only-last", action="store_true", help="keep only each study's last settings"
+    )
+    data = _with_study(
+        add("data", commands.data, "show how the corpus and the tasks' files are read")
+    )
+    data.add_argument("--json", action="store_true", help="print one object")
     offers = "list the studies, objectives, backbones, evals or keys on offer"
     _with_config(add("list", commands.list_offers, offers)).add_argument(
         "topic", nargs="?", choices=_TOPICS, metavar="TOPIC", help=", ".join(_TOPICS)

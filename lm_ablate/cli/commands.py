@@ -1,6 +1,7 @@
 """What each command does. Each imports what it needs, so that help comes at once."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -99,6 +100,23 @@ def run(options: argparse.Namespace) -> int:
     from lm_ablate.study.running import run_study
 
     return _end(run_study(study, _say, part))
+
+
+def data(options: argparse.Namespace) -> int:
+    from lm_ablate.config.resolve import resolve_study
+    from lm_ablate.study import data_view
+
+    name, settings = _split(options.words)
+    study = resolve_study(name, settings, options.config_dir, needs_text=False)
+    if evals := data_view.with_evals_named(study, settings):
+        study = resolve_study(name, [*settings, evals], options.config_dir, needs_text=False)
+    found = data_view.read_data(study)
+    print(
+        json.dumps(found, ensure_ascii=False, indent=1)
+        if options.json
+        else data_view.as_text(found)
+    )
+    return 0
 
 
 def doctor(options: argparse.Namespace) -> int:
@@ -209,9 +227,9 @@ def clean(options: argparse.Namespace) -> int:
     from lm_ablate.study import housekeeping
 
     if not all(word.startswith("out=") for word in options.words):
-        raise InputError("clean takes only out=FOLDER. It keeps what any study there last planned.")
+        raise InputError("clean takes only out=FOLDER. It keeps what the studies there use.")
     manifests, out = _manifests(options)
-    print(housekeeping.clean(manifests, out / "runs", delete=options.yes))
+    print(housekeeping.clean(manifests, out / "runs", options.yes, options.only_last))
     return 0
 
 

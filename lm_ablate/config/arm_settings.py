@@ -99,6 +99,7 @@ class Resolver:
         switches = tuple(key for each in objectives for key in getattr(each, "switches", ()))
         reasons = {key: reason_for_no_effect(key, arm, switches) for key in settings}
         arm.settings = {key: value for key, value in settings.items() if not reasons[key]}
+        self._check_warmup(arm, written)
         unused = {}
         for key, given in written.items():
             if key not in arm.settings and key not in used:
@@ -111,6 +112,23 @@ class Resolver:
                     self.problems.append(f"{given.place}: unknown key '{key}'.{hint}")
         arm.referred = {each for item in self._pending.items() for each in keys_named(*item)}
         return Resolved(arm, unused, self.problems, is_whole)
+
+    def _check_warmup(self, arm: Arm, written: Layer) -> None:
+        """Shortening a study for a try, or a scale's own run, is no error."""
+        if not arm.trains:
+            return
+        keys = arm.settings
+        steps = round(keys["train.tokens"] / keys["train.batch"] / keys["data.length"])
+        if not 0 < steps < keys["train.warmup"]:
+            return
+        text = f"train.warmup is {keys['train.warmup']:g} steps, and the run has only {steps}, "
+        text += "so it never reaches train.rate."
+        typed = {key for key, given in written.items() if given.place == COMMAND_LINE}
+        is_shortened = "train.warmup" not in typed and typed & {"train.tokens", "scale"}
+        if "train.warmup" in written and not is_shortened:
+            self.problems.append(f"{written['train.warmup'].place}: {text}")
+        else:
+            arm.notes.append(text)
 
     def fill(self, owner: str, schema: type, layers: Any) -> dict[str, Any]:
         """A section's typed values. Keys that the schema lacks are left for others to judge."""
@@ -239,7 +257,7 @@ class Resolver:
         try:
             user = UserClass.read(
                 folder / file if folder else Path(self._locate(file, given)), name
-            )
+            ).with_loads()
             load(user)
         except InputError as error:
             raise InputError(f"{given.place}: {error}") from error
@@ -273,8 +291,8 @@ class Resolver:
         """A study file's path is taken from its own folder if it is there, else from here."""
         if isinstance(value, list):
             return [self._locate(item, given) for item in value]
-        if value is None:
-            return None
+        if not value:
+            return value
         here = Path(value).expanduser()
         if self.folder and given.place != COMMAND_LINE:
             beside = self.folder / here

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lm_ablate.config.study import Arm, schema_of
 from lm_ablate.config.values import defaults, key_types
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lm_ablate.config.arm_settings import Resolver
 
 _PRUNES = Given("true", "")
+_SPAN_PARTS = ("has_answer", "no_answer", "fixed_threshold", "oracle_threshold")
 
 
 @dataclass
@@ -79,6 +80,11 @@ class EvalResolver:
             shown = values[f"{owner}.metrics"] + added * ("metrics" not in layers.written)
             values[f"{owner}.metrics"] = list(dict.fromkeys(shown))
             values[f"{owner}.torchmetrics"] = with_sources(lines)
+        if "metrics" in layers.written and name not in arm.tasks:
+            known = kind_with(kind, lines) if lines else kind
+            _require_metrics(
+                known, section(values, owner), f"{layers.written['metrics'].place}: {owner}"
+            )
         if not values[f"{owner}.skip"]:
             arm.settings |= values
             arm.evals.append(name)
@@ -150,3 +156,20 @@ class EvalResolver:
         if layers.written.get("prune_heads") is _PRUNES and not has_heads:
             return "its backbone has no attention heads"
         return None
+
+
+def _require_metrics(kind: EvalKind, options: dict[str, Any], owner: str) -> None:
+    """A family's members are the subsets, the kinds of question and threshold, or lengths."""
+    plain = [name for name in kind.metrics if not name.endswith("*")]
+    members = [*options.get("subsets", ()), *_SPAN_PARTS * ("stride" in options)]
+    families = [name.removesuffix("*") for name in kind.metrics if name.endswith("*")]
+    known = plain + [family + member for family in families for member in members]
+    if options.get("prune_heads"):
+        known += [BY_IMPORTANCE, AT_RANDOM]
+        families += [f"{BY_IMPORTANCE}_to_", f"{AT_RANDOM}_to_"]
+    for name in options["metrics"]:
+        is_numbered = name[-1:].isdecimal() and name.rstrip("0123456789") in families
+        if name not in known and not is_numbered:
+            raise InputError(
+                f"{owner}.metrics: there is no metric '{name}'.{suggestion(name, known)}"
+            )

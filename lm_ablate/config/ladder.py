@@ -84,7 +84,7 @@ def reason_not_to_branch(arm: Arm) -> str | None:
     if acting_callbacks(arm):
         return "a callback may follow the length of the run"
     for own in (*arm.classes.values(), *arm.plugins.values(), *arm.inherited):
-        text = str(own.sources) if isinstance(own, UserClass) else own * (own == "GloVe")
+        text = own.code if isinstance(own, UserClass) else own * (own == "GloVe")
         if found := _KNOWS_THE_END.search(text):
             return f"its code may follow the length of the run, by `{found[0]}`"
     return None

@@ -6,9 +6,9 @@ model's own class, before anything runs.
 
 from dataclasses import dataclass, field
 
-from lm_ablate.errors import InputError, require_choice, require_positive
+from lm_ablate.errors import InputError, require_choice
 from lm_ablate.optimizers.optimization import SCHEDULES
-from lm_ablate.settings import added
+from lm_ablate.settings import Amount, Chance, Count, Part, Positive, Whole, added
 from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.reading.languages import LANGUAGES
 
@@ -17,7 +17,7 @@ from lm_ablate.text.reading.languages import LANGUAGES
 class StudyKeys:
     """One value for the whole study."""
 
-    seeds: int = 1
+    seeds: Count = 1
     evals: list[str] = field(default_factory=lambda: ["cloze"])
     hold: str = "tokens"
     name: str | None = None
@@ -25,21 +25,16 @@ class StudyKeys:
     primary: str | None = added(None)
 
     def __post_init__(self) -> None:
-        require_positive("", self, "seeds")
         require_choice("hold", self.hold, ("tokens", "flops", "predicted"))
 
 
 @dataclass
 class ArmKeys:
     pretrained: str | None = None
-    seed_offset: int = 0
+    seed_offset: Whole = 0
     expect_leak: bool = False
-    eval_at: list[float] = field(default_factory=list)
+    eval_at: list[Part] = field(default_factory=list)
     pretrained_classes: list[str] = added([])
-
-    def __post_init__(self) -> None:
-        if not all(0 < fraction <= 1 for fraction in self.eval_at):
-            raise InputError("eval_at lists shares of the training run, such as [0.25, 0.5].")
 
 
 @dataclass
@@ -53,16 +48,24 @@ class CorpusKeys:
     format: str = "auto"
     documents: str = "file"
     encoding: str = "utf-8"
-    document_chars: int = 50_000
-    heldout: float = 0.01
+    document_chars: Count = 50_000
+    heldout: Part = 0.01
     phrase_marks: list[str] = field(default_factory=list)
-    tokens: int | None = None
-    weights: list[float] = added([])
+    tokens: Count | None = None
+    weights: list[Amount] = added([])
+    sentences: str = added("auto")
     field: str = "text"
 
     def __post_init__(self) -> None:
-        Corpus([], self.format, self.documents, phrase_marks=self.phrase_marks)
-        require_positive("corpus.", self, "document_chars", "tokens")
+        Corpus(
+            [],
+            self.format,
+            self.documents,
+            phrase_marks=self.phrase_marks,
+            sentences=self.sentences,
+        )
+        if not all(map(str.strip, self.path)):
+            raise InputError("corpus.path is empty. Give a file, a folder or a glob.")
         require_choice("corpus.builtin", self.builtin, (None, "sotu", *LANGUAGES))
         if not 0 < self.heldout < 1 / 3:
             raise InputError(f"corpus.heldout is {self.heldout}; it must lie between 0 and 1/3.")
@@ -79,22 +82,22 @@ class CorpusKeys:
 @dataclass
 class TokenizerKeys:
     path: str | None = None
-    vocab_size: int = 4096
+    vocab_size: Count = 4096
     algorithm: str = "unigram"
     lowercase: bool = True
-    sample_chars: int = 4_000_000
+    sample_chars: Count = 4_000_000
+    keep_spelling: bool | None = added(None)  # None is whether the corpus needs it.
 
     def __post_init__(self) -> None:
-        require_positive("tokenizer.", self, "vocab_size", "sample_chars")
         require_choice("tokenizer.algorithm", self.algorithm, ("unigram", "bpe", "word"))
 
 
 @dataclass
 class DataKeys:
-    length: int = 128
+    length: Count = 128
     overlap: bool = False
-    reuse_len: int | None = None
-    segments: int | None = None  # None is 1, or what a pretrained model used.
+    reuse_len: Count | None = None
+    segments: Count | None = None  # None is 1, or what a pretrained model used.
     cls: str | None = None  # None is "last", or what a pretrained model used.
     direction: str = "forward"
 
@@ -116,27 +119,24 @@ class HeadKeys:
 
 @dataclass
 class TrainKeys:
-    tokens: int = 0
-    batch: int = 16
-    rate: float = 1.5e-3
-    warmup: float = 0.05
-    final_rate: float = 0.0
-    weight_decay: float = 0.01
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-6
-    clip: float = 1.0
+    tokens: Whole = 0
+    batch: Count = 16
+    rate: Positive = 1.5e-3
+    warmup: Amount = 0.05
+    final_rate: Amount = 0.0
+    weight_decay: Amount = 0.01
+    beta1: Chance = 0.9
+    beta2: Chance = 0.999
+    epsilon: Positive = 1e-6
+    clip: Amount = 1.0
     optimizer: str = added("adamw")
     optimizer_arguments: list[str] = added([])  # `train.optimizer.KEY` arrives as "KEY=value".
     schedule: str = added("linear")
-    cooldown: float = added(0.2)
-    echo: float = added(0.0)
+    cooldown: Amount = added(0.2)
+    echo: Amount = added(0.0)
 
     def __post_init__(self) -> None:
         require_choice("train.schedule", self.schedule, SCHEDULES)
-        require_positive("train.", self, "batch", "rate", "epsilon")
-        if max(self.beta1, self.beta2) >= 1:
-            raise InputError("train.beta1 and train.beta2 must be below 1.")
 
 
 @dataclass
@@ -145,17 +145,17 @@ class TrainerKeys:
 
     precision: str = "fp32"
     accelerator: str = "auto"
-    devices: int = 1
-    nodes: int = 1
-    threads: int = 1  # Sums round differently on more threads, so it never follows the machine.
-    workers: int = 0
-    micro_batch: int | None = None
+    devices: Count = 1
+    nodes: Count = 1
+    threads: Count = 1  # Sums round differently on more threads, so it never follows the machine.
+    workers: Whole = 0
+    micro_batch: Count | None = None
     kernels: str = "auto"
     recompute: bool = False
-    checkpoint_minutes: float = 5
+    checkpoint_minutes: Amount = 5
     keep_optimizer: bool = False
-    validations: int = 8
-    validation_tokens: int = 16_000
+    validations: Whole = 8
+    validation_tokens: Count = 16_000
     torchmetrics: list[str] = added([])  # Of the validation's targets, for the log alone.
     callbacks: list[str] = added([])  # Each a `_target_` with its arguments, as JSON.
     loggers: list[str] = added([])
@@ -164,7 +164,6 @@ class TrainerKeys:
         require_choice("trainer.precision", self.precision, ("fp32", "bf16"))
         require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu"))
         require_choice("trainer.kernels", self.kernels, ("auto", "plain", "eager", "compiled"))
-        require_positive("trainer.", self, "devices", "nodes", "threads", "micro_batch")
 
 
 SECTIONS: dict[str, type] = {

@@ -1,6 +1,5 @@
 """From the text that a user typed to a value of the key's type."""
 
-import math
 import re
 from dataclasses import MISSING, fields, is_dataclass
 from decimal import Decimal
@@ -12,6 +11,7 @@ from omegaconf import BooleanNode, FloatNode, IntegerNode
 from omegaconf.errors import OmegaConfBaseException
 
 from lm_ablate.errors import InputError
+from lm_ablate.settings import Range
 
 _NUMBER = re.compile(r"(-?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)([kmb]?)", re.IGNORECASE)
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
@@ -43,6 +43,19 @@ def key_types(schema: type) -> dict[str, KeyType]:
             list[hint] in options,  # type: ignore[valid-type]
         )
     return types
+
+
+@cache
+def key_ranges(schema: type) -> dict[str, Range]:
+    def within(hint: Any) -> Range | None:
+        return (
+            hint
+            if isinstance(hint, Range)
+            else next(filter(None, map(within, get_args(hint))), None)
+        )
+
+    hints = get_type_hints(schema, include_extras=True).items()
+    return {name: found for name, hint in hints if (found := within(hint))}
 
 
 @cache
@@ -98,6 +111,8 @@ def _convert_item(schema: type, name: str, text: str) -> Any:
         typed = _NODES[element]().validate_and_convert(item)
     except (OmegaConfBaseException, OverflowError) as error:
         raise InputError(f"needs {_TYPE_NAMES[element]}, not '{text}'") from error
-    if not math.isfinite(typed) or (typed < 0 and not getattr(schema, "allows_negative", False)):
+    if not abs(typed) < 1e300 or (typed < 0 and not getattr(schema, "allows_negative", False)):
         raise InputError(f"cannot be {text}")
+    if (valid := key_ranges(schema).get(name)) and typed not in valid:
+        raise InputError(f"is {typed}; it must {valid.demand(typed)}")
     return typed

@@ -1,11 +1,13 @@
 """The `evals.NAME.*` keys of each kind of eval. Planning reads this, so it imports no torch."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import ClassVar
 
 from lm_ablate.errors import InputError, require_choice
-from lm_ablate.settings import added
+from lm_ablate.settings import Amount, Chance, Count, Part, Positive, Whole, added
 from lm_ablate.text.layout import SPECIALS_PER_PAIR
 from lm_ablate.text.reading.corpus import Corpus
 
@@ -15,6 +17,18 @@ BY_IMPORTANCE, AT_RANDOM = "pruned", "pruned_randomly"  # The metrics of `prune_
 TEXT_READING = ("format", "documents", "field", "encoding")
 FEWEST_STEPS = 200  # A fine-tuning with fewer gets a warning.
 _SHORTEST_LENGTH = 8
+
+
+@contextmanager
+def keys_named_for(owner: str) -> Iterator[None]:
+    """For an eval's own text, since the corpus's reader names the corpus's keys."""
+    try:
+        yield
+    except InputError as error:
+        message = str(error)
+        for key in ("path", *TEXT_READING):
+            message = message.replace(f"corpus.{key}", f"{owner}.{key}")
+        raise InputError(message) from error
 
 
 class Checked:
@@ -46,7 +60,7 @@ class EvalOptions(Checked):
 
 @dataclass
 class HeldoutOptions(EvalOptions):
-    tokens: int = 200_000
+    tokens: Count = 200_000
 
 
 @dataclass
@@ -59,7 +73,7 @@ class TextData(Checked):
     documents: str = added("file")
     field: str = added("text")
     encoding: str = added("utf-8")
-    validation_share: float = added(0.0)
+    validation_share: Chance = added(0.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,15 +94,15 @@ class TextOptions(EvalOptions, TextData):
 
 @dataclass
 class ClozeOptions(TextOptions):
-    passages: int = 4000
-    length: int = 64
+    passages: Count = 4000
+    length: Count = 64
     memory: bool = False
     shared: bool = added(False)
 
 
 @dataclass
 class LikelihoodOptions(TextOptions):
-    bytes: int = 200_000
+    bytes: Count = 200_000
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,9 +111,9 @@ class LikelihoodOptions(TextOptions):
 
 @dataclass
 class ContextOptions(TextOptions):
-    targets: int = 2000
-    window: int | None = None  # By default the length that the model was trained on.
-    lengths: list[int] = field(default_factory=list)  # By default doubling, up to four windows.
+    targets: Count = 2000
+    window: Count | None = None  # By default the length that the model was trained on.
+    lengths: list[Count] = field(default_factory=list)  # By default doubling, up to four windows.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,7 +127,7 @@ class PlantedOptions(EvalOptions):
     metrics: list[str] = field(default_factory=lambda: ["loss"])
     hidden: list[str] = field(default_factory=list)  # The first letters of neighbouring words.
     add_directions: bool = False  # Adds the logits of a backward pass to those of a forward one.
-    windows: int = 2000
+    windows: Count = 2000
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,13 +145,13 @@ class TaskData(Checked):
     builtin: str | None = None  # Data that the package makes itself, as for the demo.
     encoding: str = "utf-8"
     quotes: str = "auto"  # In a table: `csv` if they enclose cells, `literal` if they are text.
-    validation_share: float = 0.05
-    test_examples: int | None = None
+    validation_share: Chance = 0.05
+    test_examples: Count | None = None
     subsets: list[str] = field(default_factory=list)  # Each gets a metric of its own.
     main_subset: str | None = None  # If set, the plain metric covers it alone.
     # By these sizes the published set is recognised. One test size per subset, if there are any.
-    published_train: int | None = None
-    published_test: list[int] = field(default_factory=list)
+    published_train: Count | None = None
+    published_test: list[Count] = field(default_factory=list)
     other_title: str | None = None  # The title for any other data.
 
     has_any_file_names: ClassVar[bool] = False  # As `eng.train` and `emerging.test.annotated`.
@@ -167,8 +181,8 @@ class FileOptions(EvalOptions, TaskData):
 class Caps(Checked):
     """Part of the data, since they decide the examples, and of the recipe, for `finetune.KEY`."""
 
-    train_examples: int | None = None
-    test_examples: int | None = None
+    train_examples: Count | None = None
+    test_examples: Count | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,7 +193,7 @@ class Caps(Checked):
 class LabelledData(TaskData, Caps):
     train_split: str = "train"  # A split's name, or that of a file or folder in `path`.
     test_split: str | None = None  # The reported one. By default `test`, or else `dev`.
-    test_share: float | None = None  # Report this share of `test_split`, and train on the rest.
+    test_share: Part | None = None  # Report this share of `test_split`, and train on the rest.
     group_column: str | None = None  # Examples that agree in it are never split up.
 
     def __post_init__(self) -> None:
@@ -192,20 +206,22 @@ class LabelledData(TaskData, Caps):
 class Recipe(Caps):
     """How to fine-tune. `finetune.KEY` sets one of these for every task."""
 
-    length: int = 128
-    batch: int = 32
-    micro_batch: int | None = None  # Changes memory use only, so it reruns nothing.
-    epochs: float = 2
-    steps: int | None = None  # Replaces `epochs`.
-    rate: float | list[float] = 2e-4  # From a list, each model's is chosen on the validation part.
-    warmup: float = 0.1
-    weight_decay: float = 0.01
-    layer_decay: float = 1.0
-    dropout: float = 0.1
+    length: Count = 128
+    batch: Count = 32
+    micro_batch: Count | None = None  # Changes memory use only, so it reruns nothing.
+    epochs: Amount = 2
+    steps: Whole | None = None  # Replaces `epochs`.
+    rate: Positive | list[Positive] = (
+        2e-4  # From a list, each model's is chosen on the validation part.
+    )
+    warmup: Amount = 0.1
+    weight_decay: Amount = 0.01
+    layer_decay: Part = 1.0
+    dropout: Chance = 0.1
     bidirectional: bool = False  # Lifts an autoregressive model's causal mask.
     frozen: bool = added(False)  # Trains only the head, and ELMo's mix of layers.
     prune_heads: bool = added(False)  # Also scores it with fewer and fewer attention heads.
-    seeds: int = 1
+    seeds: Count = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -213,6 +229,7 @@ class Recipe(Caps):
         self._require_least(1, "batch", "micro_batch", "seeds")
         self._require_least(0, "epochs", "steps", "warmup", "weight_decay")
         self._require(min(self.rates, default=0) > 0, "rate", "be above 0")
+        self._require(not 0 < (self.steps or 0) < self.warmup, "warmup", "be at most `steps`")
         if len(self.rates) > 1:
             self._require(self.trains, "rate", "be one number if there are no training steps")
             demand = "be above 0, since the rate is to be chosen on that part"
@@ -241,7 +258,15 @@ class Extensible:
 
 
 @dataclass
-class TableData(LabelledData):
+class RowData(LabelledData):
+    """Files with an example to a row."""
+
+    header: bool | None = added(None)  # Without one, columns are named by their position.
+    delimiter: str | None = added(None)
+
+
+@dataclass
+class TableData(RowData):
     text_columns: list[str] = field(default_factory=list)  # One, or two for a pair.
     label_column: str | None = None
 
@@ -308,8 +333,8 @@ class ProbeOptions(EvalOptions, ProbeData):
 
 @dataclass
 class TaggingData(WordData):
-    word_column: int | None = None  # From 1.
-    tag_column: int | None = None
+    word_column: Count | None = None  # From 1.
+    tag_column: Count | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -322,7 +347,7 @@ class TaggingOptions(EvalOptions, TaggingData, Recipe):
 
 
 @dataclass
-class ReadingData(LabelledData):
+class ReadingData(RowData):
     passage_column: str | None = None
     question_column: str | None = None
     answer_column: str | None = None
@@ -344,9 +369,9 @@ class SpanOptions(EvalOptions, SpanData, Recipe):
 
     metrics: list[str] = field(default_factory=lambda: ["f1", "em"])
     head: str = "xlnet"
-    stride: int | None = None  # From one window's start to the next.
-    question_length: int | None = None
-    answer_length: int | None = None  # By default 30 for BERT's head and 64 for XLNet's.
+    stride: Count | None = None  # From one window's start to the next.
+    question_length: Count | None = None
+    answer_length: Count | None = None  # By default 30 for BERT's head and 64 for XLNet's.
     with_loss: bool = added(False)  # Also scores the right answer's loss.
 
     def __post_init__(self) -> None:
@@ -384,7 +409,7 @@ class ChoiceData(ReadingData):
 @dataclass
 class ChoiceOptions(EvalOptions, ChoiceData, Recipe, Extensible):
     metrics: list[str] = field(default_factory=lambda: ["accuracy"])
-    question_length: int | None = None  # With the option. By default the paper's 128, if it fits.
+    question_length: Count | None = None  # With the option. By default the paper's 128, if it fits.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -399,7 +424,7 @@ class ChoiceOptions(EvalOptions, ChoiceData, Recipe, Extensible):
 
 @dataclass
 class BlimpData(TaskData):
-    validation_share: float = 0.0  # There is no training data, so it is taken from the pairs.
+    validation_share: Chance = 0.0  # There is no training data, so it is taken from the pairs.
     first: str | None = added(None)  # For files with a sentence to a line: which of a pair leads.
 
     is_capped_evenly: ClassVar[bool] = True
@@ -418,7 +443,7 @@ class BlimpOptions(EvalOptions, BlimpData):
 
 @dataclass
 class LambadaData(TaskData):
-    validation_share: float = 0.0  # There is no training data, so it is taken from the passages.
+    validation_share: Chance = 0.0  # There is no training data, so it is taken from the passages.
     text_column: str | None = None
 
     def __post_init__(self) -> None:
@@ -433,7 +458,7 @@ class LambadaOptions(EvalOptions, LambadaData):
 
 @dataclass
 class WordsimData(TaskData):
-    validation_share: float = 0.0  # There is no training data, so it is taken from the pairs.
+    validation_share: Chance = 0.0  # There is no training data, so it is taken from the pairs.
     score_column: str | None = None
 
     is_running_text: ClassVar[bool] = False

@@ -1,7 +1,11 @@
 """Our tokenizers in the form that `AutoTokenizer` loads."""
 
 import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from lm_ablate.errors import InputError
@@ -9,7 +13,13 @@ from lm_ablate.text.tokenizers.base import WORD_MARK, SentencePieceTokenizer, To
 from lm_ablate.text.tokenizers.hugging_face import HuggingFaceTokenizer, parse_definition
 
 _APART = "\x01"
+_BARRIER = "\U000e0001"  # No rule removes it, and nothing composes across it.
+_JAMO = ((0x1100, 0x1113), (0x1161, 0x1176), (0x11A8, 0x11C3))  # The parts of a Korean syllable.
 _PROBES = ["The  ﬁrst café,\tZoe\u0308's “Plan B”…\n", " 我喜欢北京～ 🙂", "a <mask> [CLS] <0x41>"]
+# Marks out of their canonical order, on a composed letter, and in their narrow forms.
+_PROBES += [
+    "\u062f\u0651\u064e e\u0302\u0323 \u00ea\u0301 e\u0323\u0302 ｶﾞ İ I\u0307 \u0645\u200c\u0631"
+]
 
 
 def their_tokenizer(
@@ -111,15 +121,40 @@ def _normalizer(spec: Any) -> Any:
 
     steps = []
     if spec.precompiled_charsmap:
-        # `Precompiled` drops an accent whose letter it maps, so it gets each character apart.
         steps += [
+            normalizers.Replace(Regex(rf"\Y(?!{_joints()})"), _BARRIER),
+            normalizers.NFC(),
+            # `Precompiled` drops an accent whose letter it maps, so it gets each character apart.
             normalizers.Replace(Regex(r"\Y"), _APART),
             normalizers.Precompiled(spec.precompiled_charsmap),
             normalizers.Replace(_APART, ""),
             normalizers.NFC(),
+            normalizers.Replace(_BARRIER, ""),
         ]
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), "")]
     if spec.add_dummy_prefix:
         steps += [normalizers.Prepend(WORD_MARK)]
     return normalizers.Sequence([*steps, normalizers.Replace(" ", WORD_MARK)])
+
+
+@cache
+def _joints() -> str:
+    """A pattern for the places at which SentencePiece composes.
+
+    It does so only within a character's full decomposition, in that order and in any compatible
+    form. NFC alone would also reorder marks, and add one to a letter that has one already.
+    """
+    forms, letters = defaultdict(list), defaultdict(list)
+    for character in map(chr, range(0x20000)):
+        if len(parts := unicodedata.normalize("NFKD", character)) == 1:
+            forms[parts].append(character)
+        elif unicodedata.normalize("NFC", parts) == character and not "가" <= character <= "힣":
+            letters[parts[1:]].append(parts[0])
+
+    def any_of(characters: Iterable[str]) -> str:
+        return f"[{re.escape(''.join(form for each in characters for form in forms[each]))}]"
+
+    sequences = [[any_of(bases), *map(any_of, marks)] for marks, bases in letters.items()]
+    jamo = [any_of(map(chr, range(*ends))) for ends in _JAMO]
+    return "|".join(f"(?<={''.join(each[:-1])}){each[-1]}" for each in [*sequences, jamo[:2], jamo])

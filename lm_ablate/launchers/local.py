@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 
-from lm_ablate.errors import require_positive
 from lm_ablate.launchers.base import Launcher, Work
+from lm_ablate.settings import Count
 
 
 @dataclass
 class LocalLauncher(Launcher):
-    jobs: int | None = None
-    jobs_per_gpu: int = 1
-
-    def __post_init__(self) -> None:
-        require_positive("launcher.", self, "jobs", "jobs_per_gpu")
+    jobs: Count | None = None
+    jobs_per_gpu: Count = 1
 
     def launch(self, work: Work) -> None:
         work.run(work.stages, self.jobs, self.jobs_per_gpu)

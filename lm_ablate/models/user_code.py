@@ -1,24 +1,20 @@
 """A class in the user's own file, held with its source so that later edits cannot reach a run."""
 
 import ast
-import importlib
 import inspect
-import sys
-import sysconfig
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field, make_dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from lm_ablate.errors import InputError, suggestion
 from lm_ablate.evals.kinds import KINDS, EvalKind
+from lm_ablate.models.held_source import content_of, import_held
 from lm_ablate.models.keys import SHARED_SWITCHES
 from lm_ablate.models.registry import CLASS_KEYS
 from lm_ablate.settings import added, neutral_values
 from lm_ablate.storage import digest
+from lm_ablate.text.reading.files import find_files
 
 _SUPPLIED_ARGUMENTS = {"backbone", "vocab_size", "max_length", "optimization"}
 _KEY_TYPES = [kind | None for kind in (int, float, bool, str)] + [int, float, bool, str]
@@ -29,6 +25,8 @@ class UserClass:
     module: str
     name: str
     sources: tuple[tuple[str, str], ...]  # Its file and that file's local imports: (path, text).
+    folder: Path | None = None  # Where they lie.
+    loads: tuple[tuple[str, str], ...] = ()  # The other files that it needs: (path, hash).
 
     @classmethod
     def read(cls, path: Path, name: str) -> "UserClass":
@@ -36,11 +34,28 @@ class UserClass:
             raise InputError(f"{path} does not exist.")
         sources: dict[str, str] = {}
         _collect(path, path.parent, sources)
-        return cls(path.stem, name, tuple(sorted(sources.items())))
+        return cls(path.stem, name, tuple(sorted(sources.items())), path.parent.resolve())
+
+    def with_loads(self) -> "UserClass":
+        """Imports it, to see what it loads. Its `depends_on_files` adds to that."""
+        loads = dict(import_held(self.module, self.sources, self.folder, afresh=True).loads)
+        declared = getattr(_import(self), "depends_on_files", ())
+        names = [declared] if isinstance(declared, str | Path) else declared
+        patterns = [str((self.folder or Path()) / name) for name in names]
+        files = find_files(patterns, f"{self.name}.depends_on_files")
+        loads |= {str(file): content_of(file) for file in files}
+        return replace(self, loads=tuple(sorted(loads.items())))
 
     @property
     def digest(self) -> str:
-        return digest(self.sources)
+        """It starts with that of the source, by which a saved model's class is found."""
+        contents = sorted((Path(file).name, content) for file, content in self.loads)
+        return digest(self.sources) + f"+{digest(contents)}" * bool(contents)
+
+    @property
+    def code(self) -> str:
+        modules = (Path(file).read_bytes() for file, _ in self.loads if file.endswith(".py"))
+        return str([self.sources, *modules])
 
     def load(self) -> type:
         if not isinstance(found := _import(self), type):
@@ -112,47 +127,8 @@ def _collect(path: Path, root: Path, sources: dict[str, str]) -> None:
                         _collect(file, root, sources)
 
 
-_copies: list[tempfile.TemporaryDirectory[str]] = []
-
-
-@cache
 def _import(user: UserClass) -> type | EvalKind:
-    """Import from a private copy of the source, so that the code is the code that was hashed."""
-    copy = tempfile.TemporaryDirectory(prefix="lm_ablate_code_")
-    for relative, text in user.sources:
-        (Path(copy.name) / relative).parent.mkdir(parents=True, exist_ok=True)
-        (Path(copy.name) / relative).write_text(text, "utf-8")
-    earlier = tuple(each.name for each in _copies)
-    for name, module in list(sys.modules.items()):  # Two users' files may share a name.
-        if earlier and str(getattr(module, "__dict__", {}).get("__file__")).startswith(earlier):
-            del sys.modules[name]
-    with _without_originals(user):
-        return _import_from(copy, user)
-
-
-@contextmanager
-def _without_originals(user: UserClass) -> Iterator[None]:
-    """A notebook may have imported the same files. It keeps its modules, and we get ours."""
-    libraries = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    names = (path.removesuffix(".py").removesuffix("/__init__") for path, _ in user.sources)
-    found = {name: sys.modules.get(name) for name in (each.replace("/", ".") for each in names)}
-    files = {name: getattr(module, "__file__", None) for name, module in found.items()}
-    theirs = {n: sys.modules.pop(n) for n, f in files.items() if f and not f.startswith(libraries)}
-    try:
-        yield
-    finally:
-        sys.modules.update(theirs)
-
-
-def _import_from(copy: tempfile.TemporaryDirectory[str], user: UserClass) -> type | EvalKind:
-    if user.module in sys.modules:
-        raise InputError(f"{user.module}.py has the name of a module that is in use. Rename it.")
-    _copies.append(copy)
-    sys.path.insert(0, copy.name)
-    try:
-        members = vars(importlib.import_module(user.module))
-    except Exception as error:
-        raise InputError(f"{user.module}.py cannot be imported: {error!r}") from error
+    members = vars(import_held(user.module, user.sources, user.folder).module)
     if not isinstance(found := members.get(user.name), type | EvalKind):
         classes = [name for name, member in members.items() if isinstance(member, type)]
         raise InputError(

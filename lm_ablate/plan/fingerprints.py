@@ -1,33 +1,31 @@
-"""Hashes of input files, remembered so that planning does not read a corpus twice."""
+"""Hashes of files and findings about them, remembered so that planning reads none twice."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from lm_ablate.errors import InputError
-from lm_ablate.storage import file_digest, read_record, write_record
+from lm_ablate.storage import digest, file_digest, read_record, signature_of, write_record
 
 FORMAT = 1
 _SETTLED_SECONDS = 2  # A file this fresh could change again within one tick of its clock.
-
-
-def _signature(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 class Fingerprints:
     def __init__(self, runs: Path) -> None:
         self._file = runs / "fingerprints.json"
         self._known: dict[str, list] = {}
+        self._findings: dict[str, Any] = {}
         self._has_news = False
         with suppress(OSError, InputError):
-            self._known = read_record(self._file, FORMAT)["files"]
+            record = read_record(self._file, FORMAT)
+            self._known, self._findings = record["files"], record.get("findings", {})
 
     def of(self, path: Path) -> str:
         try:
-            signature = _signature(path)
+            signature = signature_of(path)
             if (known := self._known.get(str(path))) and known[1] == signature:
                 return known[0]
             content = file_digest(path)
@@ -36,6 +34,12 @@ class Fingerprints:
         if time.time() - max(signature[1:]) / 1e9 > _SETTLED_SECONDS:
             self._known[str(path)], self._has_news = [content, signature], True
         return content
+
+    def finding(self, about: Any, find: Callable[[], Any]) -> Any:
+        """`about` must hold the hashes of all that `find` reads."""
+        if (key := digest(about)) not in self._findings:
+            self._findings[key], self._has_news = find(), True
+        return self._findings[key]
 
     def require_unchanged(self, inputs: Iterable[tuple[str, str]]) -> None:
         """A job can wait in a queue for days, and must not file new data under an old key."""
@@ -46,4 +50,5 @@ class Fingerprints:
     def save(self) -> None:
         if self._has_news:
             with suppress(OSError):
-                write_record(self._file, {"files": self._known}, FORMAT, durable=False)
+                record = {"files": self._known, "findings": self._findings}
+                write_record(self._file, record, FORMAT, durable=False)

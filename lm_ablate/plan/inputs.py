@@ -1,5 +1,6 @@
 """The part of a plan that turns input files into models, token stores and tasks."""
 
+import unicodedata
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -7,17 +8,21 @@ from typing import Any
 from lm_ablate.config.relevance import reads_corpus
 from lm_ablate.config.study import Arm, Study
 from lm_ablate.errors import InputError, noted_in, raise_problems
-from lm_ablate.evals.data.task_files import task_files
-from lm_ablate.evals.options import TEXT_READING
+from lm_ablate.evals.data.task_files import answer_files, task_files
+from lm_ablate.evals.options import TEXT_READING, TaskData, keys_named_for
 from lm_ablate.models.user_code import UserClass
+from lm_ablate.plan import surveys
 from lm_ablate.plan.fingerprints import Fingerprints
 from lm_ablate.plan.keys import stage_key
-from lm_ablate.plan.stage import INHERITED, Stage
+from lm_ablate.plan.stage import INHERITED, Stage, StageFolder
+from lm_ablate.plan.surveys import mended
 from lm_ablate.settings import section
-from lm_ablate.text.reading.corpus import find_corpus_files, source_files
-from lm_ablate.text.reading.files import content_suffix, find_files
+from lm_ablate.text.reading.corpus import Corpus, find_corpus_files, source_files
+from lm_ablate.text.reading.files import content_suffix, find_files, read_lines
+from lm_ablate.text.reading.sources import TEXT_FILE
+from lm_ablate.text.reading.survey import Survey
 
-_READING_KEYS = ("format", "documents", "field", "encoding", "document_chars", "phrase_marks")
+_READING_KEYS = (*TEXT_READING, "document_chars", "phrase_marks", "sentences")
 TASK_SOURCE_KEYS = ("path", "dataset", "dataset_config", "revision", "builtin")
 
 
@@ -35,7 +40,8 @@ class InputPlan:
         self.study = study
         self.stages: dict[str, Stage] = {}  # By path, parents first.
         self.sources: dict[str, Source] = {}
-        self._fingerprints = Fingerprints(study.runs)
+        self.warnings: dict[str, None] = {}  # About the inputs, in order.
+        self.fingerprints = Fingerprints(study.runs)
         self._memo: dict[str, Any] = {}
         self._stores: dict[str, Stage] = {}  # By path. A blank plan keeps them, as it does `_memo`.
 
@@ -53,7 +59,7 @@ class InputPlan:
         raise_problems(problems)
 
     def remember_fingerprints(self) -> None:
-        self._fingerprints.save()
+        self.fingerprints.save()
 
     def _add(
         self, kind: str, label: str, settings: dict[str, Any], parents: dict[str, str], **rest: Any
@@ -67,7 +73,7 @@ class InputPlan:
         return self._memo[key]
 
     def _hashed(self, files: dict[str, Path]) -> Source:
-        named = sorted((name, self._fingerprints.of(path), path) for name, path in files.items())
+        named = sorted((name, self.fingerprints.of(path), path) for name, path in files.items())
         inputs = [(str(path.absolute()), content) for _, content, path in named]
         return Source([(name, content) for name, content, _ in named], inputs)
 
@@ -118,9 +124,12 @@ class InputPlan:
     def _text_files(self, arm: Arm, owner: str, patterns: list[str]) -> Source:
         files = find_corpus_files(patterns, arm.settings[f"{owner}.encoding"], owner)
         # In order of content, so that renaming or moving files reruns nothing.
-        hashed = sorted((self._fingerprints.of(f), content_suffix(f), str(f)) for f in files)
+        hashed = sorted((self.fingerprints.of(f), content_suffix(f), str(f)) for f in files)
         source = Source([each[:2] for each in hashed], [(f, content) for content, _, f in hashed])
         return self._remember(arm, f"{owner}.path", source)
+
+    def _corpus_source(self, arm: Arm) -> Source:
+        return self._once(("corpus", arm.section("corpus")), lambda: self._corpus(arm))
 
     def _corpus(self, arm: Arm) -> Source:
         keys = arm.section("corpus")
@@ -153,12 +162,13 @@ class InputPlan:
         finds_phrases = arm.settings.get("targets.find_phrases", False)
 
         def make() -> dict[str, str]:
-            source = self._once(("corpus", keys), lambda: self._corpus(arm))
-            reading = {
-                "files": source.identity,
-                "reading": {key: keys[key] for key in _READING_KEYS if keys.get(key, []) != []},
-            }
-            tokenizer = self._imported(arm).get("imported") or self._tokenizer(arm, source, reading)
+            source = self._corpus_source(arm)
+            reading = {"files": source.identity, "reading": reading_of(arm)}
+            found = self._survey(arm, source)
+            reading |= mended(found.mends)
+            tokenizer = self._imported(arm).get("imported") or self._tokenizer(
+                arm, source, reading, found
+            )
             parents = source.parents | {"tokenizer": tokenizer}
             settings = reading | {"heldout": keys["heldout"]}
             settings |= {"segment": True} if needs_words else {}
@@ -168,6 +178,8 @@ class InputPlan:
             if phrases:
                 listed = self._one_file(arm, "targets.phrases", "list")
                 settings, inputs = settings | {"phrases": listed.identity}, inputs + listed.inputs
+            if (phrases or finds_phrases) and _phrases_need_spelling(arm, found):
+                settings |= mended([*found.mends, "spelling"])
             stage = self._add("store", "token store", settings, parents, inputs=inputs)
             self._stores[stage.path] = stage
             return {"store": stage.path}
@@ -187,10 +199,36 @@ class InputPlan:
             make,
         )
 
-    def _tokenizer(self, arm: Arm, corpus: Source, reading: dict[str, Any]) -> str:
+    def corpus_at_hand(self, arm: Arm) -> Corpus | None:
+        """None while some of it is still to be fetched."""
+        source = self._corpus_source(arm)
+        if not all(StageFolder(self.study.runs, each).is_done for each in source.parents.values()):
+            return None
+        files = [Path(file) for file, _ in source.inputs]
+        files += [self.study.runs / each / TEXT_FILE for each in source.parents.values()]
+        return Corpus(files, **reading_of(arm))
+
+    def _survey(self, arm: Arm, source: Source) -> Survey:
+        """Notes its warnings. What it finds in a download leads to advice, and to no mend."""
+        nothing, known = Survey({}, [], [], []), self.fingerprints
+        if arm.settings.get("corpus.builtin") or (corpus := self.corpus_at_hand(arm)) is None:
+            return nothing
+        identity = source.identity or source.parents
+        found = surveys.survey_text(known, corpus, identity, "corpus")
+        warnings = list(found.warnings)
+        if arm.settings.get("tokenizer.path"):
+            tokenizer = Path(self._one_file(arm, "tokenizer.path", "model").inputs[0][0])
+            warnings += surveys.fit_warnings(known, corpus, identity, tokenizer)
+        if source.parents:
+            warnings += surveys.download_warnings(found, _tokenizer_needs_spelling(arm, found))
+        self.warnings |= dict.fromkeys(warnings)
+        return nothing if source.parents else found
+
+    def _tokenizer(self, arm: Arm, corpus: Source, reading: dict[str, Any], found: Survey) -> str:
         keys = section(arm.keyed, "tokenizer")
         if not keys.pop("path"):
             settings = reading | {"training": keys}
+            settings |= mended(found.mends + ["spelling"] * _tokenizer_needs_spelling(arm, found))
             return self._add(
                 "tokenizer", "tokenizer", settings, corpus.parents, inputs=corpus.inputs
             ).path
@@ -216,7 +254,7 @@ class InputPlan:
         def make() -> dict[str, str]:
             reading = {key: value for key, value in data.items() if key not in TASK_SOURCE_KEYS}
             if data["path"]:
-                source = self._hashed(task_files(name, schema(**data)))
+                source, mends = self._task_files(name, options["kind"], schema(**data), reading)
                 self._remember(arm, f"evals.{name}.path", source)
             elif data["dataset"] or data["builtin"]:
                 wanted = {
@@ -227,11 +265,13 @@ class InputPlan:
                     "download", f"fetch {name}", {"task": wanted}, {}, runtime=runtime, classes=own
                 )
                 source = Source(parents={"files": fetch.path})
+                mends = ["underscores"] * (options["kind"] == "choice")  # It cannot be seen yet.
             else:
                 raise InputError(
                     f"evals.{name}.path is not set. Give the task's folder or file.{advice}"
                 )
             settings = {"kind": options["kind"], "files": source.identity, "data": reading}
+            settings |= mended(mends)
             runtime = {"name": name, "path": data["path"] and str(Path(data["path"]).absolute())}
             stage = self._add(
                 "task",
@@ -246,6 +286,17 @@ class InputPlan:
 
         return self._once(("task", name, options["kind"], data), make)
 
+    def _task_files(
+        self, name: str, kind: str, data: TaskData, reading: dict[str, Any]
+    ) -> tuple[Source, list[str]]:
+        """A file of answers counts only if the rows lack theirs."""
+        files = task_files(name, data)
+        answers = {each.name: each for each in answer_files(files.values()).values()}
+        with_answers = self._hashed(files | answers)
+        about = [with_answers.identity, reading]
+        mends = surveys.task_mends(self.fingerprints, name, kind, data, about)
+        return with_answers if "answers" in mends else self._hashed(files), mends
+
     def _given_text(self, arm: Arm, name: str) -> dict[str, str]:
         options = section(arm.keyed, owner := f"evals.{name}")
         settings = {"reading": {key: options[key] for key in TEXT_READING if key in options}}
@@ -253,10 +304,15 @@ class InputPlan:
 
         def make() -> dict[str, str]:
             source = self._text_files(arm, owner, [options["path"]])
+            corpus = Corpus([Path(file) for file, _ in source.inputs], **settings["reading"])
+            with keys_named_for(owner):
+                found = surveys.survey_text(self.fingerprints, corpus, source.identity, owner)
+            mends = [each for each in found.mends if each != "ends"]  # It joins the sentences.
+            self.warnings |= dict.fromkeys(found.warnings[: "encoding" in mends])
             stage = self._add(
                 "text",
                 f"read {name}",
-                settings | {"files": source.identity},
+                settings | {"files": source.identity} | mended(mends),
                 {},
                 inputs=source.inputs,
                 runtime={"name": name},
@@ -288,6 +344,27 @@ class InputPlan:
         if not shares(arm):
             return make([arm])
         return self._once(("text", name), lambda: make(list(filter(shares, self.study.arms))))
+
+
+def reading_of(arm: Arm) -> dict[str, Any]:
+    keys = section(arm.keyed, "corpus")
+    return {key: keys[key] for key in _READING_KEYS if keys.get(key, []) != []}
+
+
+def _tokenizer_needs_spelling(arm: Arm, found: Survey) -> bool:
+    keys = arm.section("tokenizer")
+    is_open = "keep_spelling" in keys and keys["keep_spelling"] is None
+    return is_open and found.needs_spelling(keys["lowercase"], keys["algorithm"] == "word")
+
+
+def _phrases_need_spelling(arm: Arm, found: Survey) -> bool:
+    if (chosen := arm.settings.get("tokenizer.keep_spelling")) is not None:
+        return chosen
+    listed = (
+        find_files([path], "targets.phrases") if (path := arm.settings["targets.phrases"]) else []
+    )
+    text = "".join(line for file in listed for line in read_lines(file, "utf-8", None))
+    return found.needs_spelling(by_word=True) or not unicodedata.is_normalized("NFC", text)
 
 
 def _source_numbers(corpus: dict[str, Any], source: Source) -> list[int]:

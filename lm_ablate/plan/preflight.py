@@ -11,7 +11,8 @@ from lm_ablate.models.building import build_model, check_model
 from lm_ablate.models.plugins import check_plugins
 from lm_ablate.objectives.base import Objective
 from lm_ablate.plan.graph import model_settings, user_classes
-from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, UntrainedTokenizer
+from lm_ablate.text.tokenizers.base import UntrainedTokenizer
+from lm_ablate.text.tokenizers.own import read_tokenizer
 
 
 def outline_model(arm: Arm) -> Objective | None:
@@ -25,7 +26,7 @@ def outline_model(arm: Arm) -> Objective | None:
 
 def outline_vocabulary(arm: Arm) -> int:
     if path := arm.settings["tokenizer.path"]:
-        return SentencePieceTokenizer.from_file(Path(path)).vocab_size
+        return read_tokenizer(Path(path)).vocab_size
     return arm.settings["tokenizer.vocab_size"]
 
 

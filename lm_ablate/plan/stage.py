@@ -30,6 +30,7 @@ RESULTS = ("task", "text", "overlap", "check", "pretrain", "eval")  # The others
 INHERITED = "pretrained."  # Before the role of a class that the `pretrained` model is made of.
 OVERLAP_FILE = "overlap.json"
 MERGED = "merged"  # Below `runs`. Results from elsewhere, on which no stage can be built.
+REPLACED = "replaced"  # Below `runs`. Damaged and stale stages, until `clean` deletes them.
 
 State = Literal["done", "running", "queued", "failed", "waiting"]
 
@@ -53,6 +54,11 @@ class Stage:
     @property
     def needs(self) -> list[str]:
         return [*self.parents.values(), *self.after]
+
+    @property
+    def mends(self) -> list[str]:
+        """Those of `text/reading/mends.py` that change what it makes."""
+        return self.settings.get("mended", [])
 
     @property
     def devices(self) -> int:

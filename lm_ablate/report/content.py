@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from lm_ablate.report import wording
 from lm_ablate.report.layout import Table
 from lm_ablate.report.sections import audit, ladders, tables
-from lm_ablate.report.sections.findings import findings_of
+from lm_ablate.report.sections.findings import WARNING, findings_of
 from lm_ablate.report.sections.health import Flag, check_health
 from lm_ablate.report.sections.instruments import instruments_table
 from lm_ablate.report.sections.paper import published_table
@@ -145,7 +145,7 @@ def _summary(results: StudyResults, study: StudyResults) -> str:
 
 def _notes(results: StudyResults) -> list[str]:
     names = [arm.name for arm in results.arms]
-    notes = list(results.notes)
+    notes = [note for note in results.notes if not note.startswith(WARNING)]
     arms_of_note = defaultdict(list)
     for arm in results.arms:
         for note in arm.notes:

@@ -17,6 +17,7 @@ from lm_ablate.plan.preflight import check_arms
 from lm_ablate.plan.stage import Stage, StageFolder
 from lm_ablate.search.trials import Searcher
 from lm_ablate.study.manifest import Manifest
+from lm_ablate.study.repairs import repair
 from lm_ablate.study.reporting import log_trials
 from lm_ablate.study.running import Ending, Say, launch
 from lm_ablate.study.searched import Choices, save_tuning, search_file
@@ -29,6 +30,8 @@ def tune_study(study: Study, say: Say) -> Ending:
     plan = Plan(study)
     plan.read_inputs()
     check_arms([*study.arms, *chain.from_iterable(_corners(study))])
+    for warning in plan.warnings:
+        say(warning)
     plan.remember_fingerprints()
     return _Tuner(plan, say, set()).go_on()
 
@@ -78,9 +81,8 @@ class _Tuner:
                 arm, model = arm.with_settings(tuning.best), searcher.best_model
         Manifest.of_tuning(self.plan).save(study.runs, "tuning")
         self._logs = log_trials(study.name, study.runs, trials, self.tunings)
-        missing = [
-            s for s in self.plan.stages.values() if not StageFolder(study.runs, s.path).is_done
-        ]
+        repair(self.plan.stages, self._missing, study.runs, self.plan.fingerprints, self.say)
+        missing = self._missing()
         stuck = self._lost | (self.attempted & {stage.path for stage in missing})
         stages = []
         for stage in missing:
@@ -91,6 +93,10 @@ class _Tuner:
         if stages:
             self.say(f"Tuning {', '.join(self.unfinished)}: {len(stages)} stage(s) in this round.")
         return stages
+
+    def _missing(self) -> list[Stage]:
+        runs = self.plan.study.runs
+        return [s for s in self.plan.stages.values() if not StageFolder(runs, s.path).is_done]
 
     def go_on(self) -> Ending:
         """To the searches' end, or until a round has been queued, whose last job calls this."""

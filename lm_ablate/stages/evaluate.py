@@ -1,5 +1,6 @@
 """The stage that scores one model on one eval."""
 
+import logging
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from lm_ablate.training.machine import tensor_floats
 from lm_ablate.training.schedule import Schedule
 
 _TRIED_FILE = "rates.json"
+log = logging.getLogger(__name__)
 
 
 def evaluate(job: Job) -> None:
@@ -63,6 +65,10 @@ def _finetune(
     settings, runner = job.stage.settings, job.runner()
     seed = int(np.random.SeedSequence(settings["seeds"]).generate_state(1)[0])
     finetuning = FineTuning(model, options, job.parent("task"), seed, kind)
+    if 0 < finetuning.steps < options.warmup:
+        log.warning(
+            "Its warmup is longer than its %d steps, which never reach the rate.", finetuning.steps
+        )
 
     def validate() -> dict[str, float]:
         score = finetuning.outcome("validation").scores()[settings["metric"]]

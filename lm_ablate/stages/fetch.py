@@ -4,10 +4,8 @@ from lm_ablate.errors import InputError
 from lm_ablate.evals.data.task_files import fetch_task
 from lm_ablate.models.files import load_any, save
 from lm_ablate.stages.job import Job
-from lm_ablate.text.reading.sources import write_builtin, write_dataset
+from lm_ablate.text.reading.sources import TASK_FILES, write_builtin, write_dataset
 from lm_ablate.training.progress import write_progress
-
-TASK_FILES = "files"
 
 
 def download(job: Job) -> None:

@@ -66,6 +66,8 @@ def _holder(folder: Path, number: int) -> tuple[str, int] | None:
             host, _, pid = file.read().rpartition(" ")
     except FileNotFoundError:
         return None
+    if not pid.isdecimal():  # A crash of the machine can leave it empty.
+        return None
     if touched == 0 or (host == _host() and not _is_alive(int(pid))):
         return None
     return (host, int(pid)) if _file_system_time(folder) - touched < EXPIRY_SECONDS else None

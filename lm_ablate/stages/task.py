@@ -5,9 +5,9 @@ from dataclasses import replace
 from lm_ablate.evals.data import overlap
 from lm_ablate.evals.data.tasks import prepare_task
 from lm_ablate.plan.stage import FORMAT, OVERLAP_FILE
-from lm_ablate.stages.fetch import TASK_FILES
 from lm_ablate.stages.job import Job
 from lm_ablate.storage import write_record
+from lm_ablate.text.reading.sources import TASK_FILES
 from lm_ablate.text.store import TokenStore
 
 

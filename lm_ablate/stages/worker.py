@@ -9,12 +9,15 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lm_ablate.errors import InputError
+from lm_ablate.models.held_source import is_a_copy
+from lm_ablate.models.loads import watching
 from lm_ablate.plan.fingerprints import Fingerprints
+from lm_ablate.plan.soundness import damage_in_product, note_load, record_contents
 from lm_ablate.plan.stage import FORMAT, Stage, StageFolder
 from lm_ablate.stages import check, corpus, evaluate, fetch, pretrain, task, trunk
 from lm_ablate.stages.exits import Exit
@@ -124,9 +127,20 @@ def _run(stage: Stage, runs: Path, place: Place, lock: Lock) -> None:
     logging.info("%s: rank %d on %s", stage.label, place.rank, socket.gethostname())
     started, cpu_started = time.monotonic(), time.process_time()
     fingerprints = Fingerprints(runs)
-    fingerprints.require_unchanged(stage.inputs)
-    _STAGE_CODE[stage.kind](Job(stage, runs, place.gpu, place.rank, place.deadline))
-    fingerprints.require_unchanged(stage.inputs)
+    inputs = [*stage.inputs, *(each for own in stage.classes.values() for each in own.loads)]
+    fingerprints.require_unchanged(inputs)
+    for parent in stage.parents.values():
+        if damage := damage_in_product(runs / parent, fingerprints):
+            raise InputError(f"In runs/{parent}, {damage}. Run the study again to rebuild it.")
+
+    def on_load(file: Path) -> None:
+        if not (is_a_copy(file) or file.is_relative_to(runs.resolve()) or file in in_keys):
+            note_load(folder.folder, file)
+
+    in_keys = {Path(file) for file, _ in inputs}
+    with watching(on_load) if stage.classes else nullcontext():
+        _STAGE_CODE[stage.kind](Job(stage, runs, place.gpu, place.rank, place.deadline))
+    fingerprints.require_unchanged(inputs)
     if place.rank > 0 or not lock.is_ours:
         return
     seconds = time.monotonic() - started
@@ -138,6 +152,7 @@ def _run(stage: Stage, runs: Path, place: Place, lock: Lock) -> None:
         "cpu_seconds": round(time.process_time() - cpu_started, 2),
     }
     details = {"libraries": library_versions(), "warnings": folder.warnings}
+    record_contents(folder.folder)
     folder.write("done", code_version() | times | details)
     discard_checkpoints(folder.folder, keep=int(stage.runtime.get("trainer.keep_optimizer", False)))
 

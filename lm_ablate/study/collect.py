@@ -8,6 +8,7 @@ from lm_ablate.plan.graph import Cell
 from lm_ablate.plan.stage import FORMAT, OVERLAP_FILE, result_of
 from lm_ablate.stages.outcomes import read_summary
 from lm_ablate.storage import read_record
+from lm_ablate.study.changes import change_warnings
 from lm_ablate.study.manifest import Manifest, PlannedEval
 from lm_ablate.study.states import States
 from lm_ablate.study_results import (
@@ -31,7 +32,7 @@ def collect_results(manifest: Manifest, runs: Path) -> StudyResults:
     for cell in sorted(
         manifest.cells, key=lambda cell: (cell.rung or 0, order[cell.arm], cell.seed)
     ):
-        folder = result_of(runs, cell.stage)
+        folder = None if states.failure(cell.stage) else result_of(runs, cell.stage)
         if folder is None or (done := folder.read("done")) is None:
             if (cell.arm, cell.rung, cell.seed) not in untrained:
                 holes.append(_hole(cell, states))
@@ -51,7 +52,7 @@ def collect_results(manifest: Manifest, runs: Path) -> StudyResults:
         manifest.name,
         ("run", *manifest.command),
         tuple(manifest.arms),
-        tuple(_eval_info(column, runs) for column in manifest.columns),
+        tuple(_eval_info(column, runs, states) for column in manifest.columns),
         tuple(pretrainings),
         tuple(measurements),
         tuple(holes),
@@ -60,7 +61,7 @@ def collect_results(manifest: Manifest, runs: Path) -> StudyResults:
         {name: ", ".join(sorted(versions)) for name, versions in libraries.items()},
         manifest.published,
         tuple(manifest.tunings),
-        tuple(manifest.notes),
+        (*change_warnings(manifest, runs, states.fingerprints), *manifest.notes),
         tuple(manifest.theory),
         manifest.primary,
         manifest.margins,
@@ -127,9 +128,9 @@ def _measurement(cell: Cell, name: str, folder: Path, origin: Provenance) -> Mea
     )
 
 
-def _eval_info(column: PlannedEval, runs: Path) -> EvalInfo:
+def _eval_info(column: PlannedEval, runs: Path, states: States) -> EvalInfo:
     def records(paths: list[str], file: str, version: int) -> list[dict[str, Any]]:
-        found = (result_of(runs, path) for path in paths)
+        found = (result_of(runs, path) for path in paths if not states.failure(path))
         return [read_record(each.folder / file, version) for each in found if each]
 
     tasks = records(column.tasks, examples.RECORD_FILE, examples.FORMAT)
@@ -137,6 +138,10 @@ def _eval_info(column: PlannedEval, runs: Path) -> EvalInfo:
     title = " ".join([title, *dict.fromkeys(task["title_suffix"] for task in tasks)]).strip()
     notes = [note for task in tasks for note in task["notes"]]
     notes += [found["note"] for found in records(column.overlaps, OVERLAP_FILE, FORMAT)]
+    failures = (
+        states.failure(path) for path in column.tasks + column.overlaps if result_of(runs, path)
+    )
+    notes += [f"Its notes are lost: {failure['cause']}." for failure in failures if failure]
     if share := column.name.partition("@")[2]:
         title, notes = f"{title} at {float(share):.0%}", []
     is_published = bool(tasks) and all(task["is_published_data"] for task in tasks)

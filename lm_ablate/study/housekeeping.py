@@ -6,10 +6,11 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+from lm_ablate.errors import InputError
 from lm_ablate.launchers.slurm_queue import active_jobs, cancel_jobs
-from lm_ablate.plan.stage import MERGED, PHASES, StageFolder, last_job_folder
+from lm_ablate.plan.stage import MERGED, PHASES, REPLACED, StageFolder, last_job_folder
 from lm_ablate.stages.locks import is_locked, local_owner
-from lm_ablate.study.manifest import Manifest
+from lm_ablate.study.manifest import Manifest, earlier_manifests
 
 
 def cancel(manifests: list[Manifest], runs: Path) -> str:
@@ -35,10 +36,14 @@ def cancel(manifests: list[Manifest], runs: Path) -> str:
     return f"Cancelled {count} Slurm job(s) and stopped {len(local)} stage(s) on this machine."
 
 
-def clean(manifests: list[Manifest], runs: Path, delete: bool) -> str:
-    used = {path for manifest in manifests for path in manifest.stages}
+def clean(manifests: list[Manifest], runs: Path, delete: bool, only_last: bool = False) -> str:
+    """What a study was run with before, under other settings, stays unless `only_last`."""
+    last = {path for manifest in manifests for path in manifest.stages}
+    earlier = {path for file in earlier_manifests(runs) for path in Manifest.read(file).stages}
+    spared = sum((runs / path).is_dir() for path in earlier - last) * (not only_last)
+    used = last | (set() if only_last else earlier)
     used |= {f"{MERGED}/{path}" for path in used}
-    kinds = [*PHASES, *(f"{MERGED}/{kind}" for kind in PHASES)]
+    kinds = [*PHASES, REPLACED, *(f"{MERGED}/{kind}" for kind in PHASES)]
     found = [
         f"{kind}/{folder.name}" for kind in kinds for folder in sorted((runs / kind).glob("*/"))
     ]
@@ -54,12 +59,15 @@ def clean(manifests: list[Manifest], runs: Path, delete: bool) -> str:
     for path, folder in folders.items():
         size = sum(file.stat().st_size for file in folder.folder.rglob("*") if file.is_file())
         total += size
-        lines.append(
-            f"{size / 1e6:10.1f} MB  runs/{path}  {(folder.read('stage') or {}).get('label', '')}"
-        )
+        label = ""
+        with suppress(InputError):
+            label = (folder.read("stage") or {}).get("label", "")
+        lines.append(f"{size / 1e6:10.1f} MB  runs/{path}  {label}")
         if delete:
             folder.forget("done")  # First, so that a half-deleted stage is never served.
             shutil.rmtree(folder.folder)
     verdict = "Deleted" if delete else "No study uses"
     hint = " Add --yes to delete them." * (bool(folders) and not delete)
+    if spared:
+        hint += f" {spared} more are of runs with other settings, which --only-last gives up too."
     return "\n".join([*lines, f"{verdict} {len(folders)} stage(s), {total / 1e6:,.1f} MB.{hint}"])

@@ -1,5 +1,6 @@
 """A study's plan as a file, from which status and reports are made without planning again."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ class Manifest:
             fingerprints,
             study.published,
             tunings or [],
-            study.notes,
+            [*study.notes, *plan.warnings],
             study.theory,
             study.primary,
             study.margins,
@@ -81,7 +82,13 @@ class Manifest:
         return cls(study.name, study.command, study.hold, [], [], [], _outline(plan), {})
 
     def save(self, runs: Path, file: str = "plan") -> None:
-        write_bytes(study_folder(runs, self.name) / f"{file}.json", self.as_bytes())
+        """The last plan of each other command is kept, so that `clean` spares its stages."""
+        path = study_folder(runs, self.name) / f"{file}.json"
+        with suppress(FileNotFoundError, InputError):
+            content = path.read_bytes()
+            write_bytes(_earlier(path, parse_record(content, FORMAT, path)["command"]), content)
+        write_bytes(path, self.as_bytes())
+        _earlier(path, self.command).unlink(missing_ok=True)
 
     def as_bytes(self) -> bytes:
         return record_bytes(asdict(self), FORMAT)
@@ -133,6 +140,15 @@ def saved_manifests(runs: Path, name: str | None = None) -> list[Path]:
             f"{what} has been run in {runs.parent}. If it ran elsewhere, give out=FOLDER.{hint}"
         )
     return sorted(found, key=lambda file: file.stat().st_mtime)
+
+
+def earlier_manifests(runs: Path) -> list[Path]:
+    return sorted(runs.glob("studies/*/earlier/*.json"))
+
+
+def _earlier(plan: Path, command: list[str]) -> Path:
+    words = sorted(word for word in command if not word.startswith(("launcher", "out=")))
+    return plan.parent / "earlier" / f"{plan.stem}-{digest(words)}.json"
 
 
 def _outline(plan: Plan) -> dict[str, dict[str, Any]]:

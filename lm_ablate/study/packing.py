@@ -11,26 +11,17 @@ import pyarrow.parquet as pq
 
 from lm_ablate.errors import InputError
 from lm_ablate.evals import outcome
-from lm_ablate.evals.data import examples
-from lm_ablate.plan.stage import OVERLAP_FILE, result_of
+from lm_ablate.plan.fingerprints import Fingerprints
+from lm_ablate.plan.soundness import REPORTED, sound_result
 from lm_ablate.stages.outcomes import read_examples, read_summary
 from lm_ablate.storage import atomic_file, folder_name, parse_record, read_record, record_bytes
 from lm_ablate.study import searched
 from lm_ablate.study.manifest import Manifest, tuning_from
 from lm_ablate.study_results import SearchResult
-from lm_ablate.training.progress import TRAINING_FILE
 
 FORMAT = 1
 SUFFIX = ".pack"
 _HEAD, _PLAN = "pack.json", "plan.json"
-_RESULT_FILES = {
-    "task": [examples.RECORD_FILE],
-    "text": [examples.RECORD_FILE],
-    "overlap": [OVERLAP_FILE],
-    "check": [],
-    "pretrain": [TRAINING_FILE],
-    "eval": [outcome.SUMMARY_FILE, outcome.EXAMPLES_FILE],
-}
 
 Files = dict[str, bytes]  # By name.
 
@@ -44,7 +35,8 @@ class Pack:
 
     @classmethod
     def of(cls, manifest: Manifest, runs: Path) -> "Pack":
-        found = {path: result_of(runs, path) for path in manifest.stages if _names_in(path)}
+        known = Fingerprints(runs)
+        found = {p: sound_result(runs, p, known) for p in manifest.stages if _names_in(p)}
         results = {path: _files_of(path, each.folder) for path, each in found.items() if each}
         return cls(runs.parent, manifest, results, _searches(manifest, runs))
 
@@ -108,7 +100,7 @@ def _require_nothing_lost(target: Path, pack: Pack) -> None:
 def _names_in(path: str) -> list[str]:
     """`done.json` comes last, as it must when they are written."""
     kind = path.partition("/")[0]
-    return [*_RESULT_FILES[kind], "stage.json", "done.json"] if kind in _RESULT_FILES else []
+    return [*REPORTED[kind], "stage.json", "done.json"] if kind in REPORTED else []
 
 
 def _files_of(path: str, folder: Path) -> Files:

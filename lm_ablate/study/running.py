@@ -9,7 +9,10 @@ from lm_ablate.errors import raise_problems
 from lm_ablate.launchers.base import Failures, Work
 from lm_ablate.plan.graph import WHOLE, Part, Plan
 from lm_ablate.plan.stage import COMPUTE, Stage
+from lm_ablate.plan.surveys import reasons_to_redo
+from lm_ablate.study.changes import remember_inputs
 from lm_ablate.study.manifest import Manifest
+from lm_ablate.study.repairs import repair
 from lm_ablate.study.reporting import link_logs, report_study
 from lm_ablate.study.searched import with_searched_settings
 
@@ -25,6 +28,7 @@ def run_study(study: Study, say: Say, part: Part = WHOLE) -> Ending:
     study, tunings = with_searched_settings(study)
     plan = Plan.of(study)
     manifest = Manifest.of(plan, tunings)
+    repair(plan.stages, partial(plan.to_run, part), study.runs, plan.fingerprints, say)
     repeats = []
     if missing := plan.to_run(part):
         from lm_ablate.plan.preflight import check_arms
@@ -32,13 +36,20 @@ def run_study(study: Study, say: Say, part: Part = WHOLE) -> Ending:
 
         check_arms(study.arms)
         repeats = repeat_warnings(plan)
-    for line in [*study.all_notes, *repeats, _count(plan, missing, part)]:
+    reasons = reasons_to_redo(missing, study.runs)
+    for line in [*study.all_notes, *plan.warnings, *repeats, *reasons, _count(plan, missing, part)]:
         say(line)
+    remember_inputs(plan)
     plan.remember_fingerprints()
     manifest.save(study.runs)
     link_logs(manifest, study.runs)
     report = partial(report_study, manifest, study.out)
     queued, failures = launch(study, "run", missing, report) if missing else Ending("", {})
+    if any(stage.kind == "download" for stage in missing):  # Its text can be looked at now.
+        for warning in (later := Plan.of(study)).warnings.keys() - plan.warnings.keys():
+            say(warning)
+        manifest.notes = [*study.notes, *later.warnings]
+        manifest.save(study.runs)
     if full := sum("disk is full" in each["cause"] for each in failures.values()):
         say(
             f"The disk is full. Finished stages are safe: make room and run again ({full} stopped)."

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.launchers.slurm_queue import active_jobs
-from lm_ablate.plan.stage import StageFolder, State, paths_to_run
+from lm_ablate.plan.fingerprints import Fingerprints
+from lm_ablate.plan.soundness import damage_in_result
+from lm_ablate.plan.stage import StageFolder, State, paths_to_run, result_of
 from lm_ablate.stages.locks import is_locked
 from lm_ablate.study.manifest import Manifest
 
@@ -13,6 +15,7 @@ from lm_ablate.study.manifest import Manifest
 class States:
     def __init__(self, manifest: Manifest, runs: Path) -> None:
         self._stages, self._runs = manifest.stages, runs
+        self.fingerprints = Fingerprints(runs)
         self._known: dict[str, tuple[State, dict[str, Any] | None]] = {}
 
     def of(self, path: str) -> State:
@@ -44,6 +47,11 @@ class States:
 
     def _read(self, path: str) -> tuple[State, dict[str, Any] | None]:
         folder = StageFolder(self._runs, path)
+        result = result_of(self._runs, path)
+        if result and (damage := damage_in_result(result.folder, self.fingerprints)):
+            where = result.folder.relative_to(self._runs.parent).as_posix()
+            cause = f"in {where}, {damage}. `lm-ablate run` makes it again"
+            return "failed", {"cause": cause, "fault": "crash", "log": f"{where}/log.txt"}
         if folder.is_done:
             return "done", None
         if is_locked(folder.folder):

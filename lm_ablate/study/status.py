@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from lm_ablate.plan.stage import COMPUTE, StageFolder, State, last_job_folder, result_of
+from lm_ablate.study.changes import change_warnings
 from lm_ablate.study.manifest import Manifest
 from lm_ablate.study.states import States
 from lm_ablate.training.progress import read_progress
@@ -19,6 +20,7 @@ def status_text(manifest: Manifest, runs: Path) -> str:
     command = "run" if manifest.cells else "tune"
     name = manifest.name + " (tuning)" * (command == "tune")
     lines = [f"{name}: " + ", ".join(f"{counts[state]} {state}" for state in _STATES)]
+    lines += change_warnings(manifest, runs, states.fingerprints)
     models = []
     for path, stage in manifest.stages.items():
         if states.of(path) == "running":
@@ -32,7 +34,7 @@ def status_text(manifest: Manifest, runs: Path) -> str:
             is_merged = result is not None and result.folder != runs / path
             where = "merged, without its weights" if is_merged else f"runs/{path}"
             models.append(f"  {states.of(path):8} {stage['label']}: {where}")
-        if path.startswith(COMPUTE):
+        if path.startswith(COMPUTE) and not (states.failure(path) and result_of(runs, path)):
             warnings = (result_of(runs, path) or StageFolder(runs, path)).warnings
             lines += [f"  warning  {stage['label']}: {text}" for text in warnings]
     last = last_job_folder(runs, manifest.name, command)

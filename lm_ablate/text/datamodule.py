@@ -16,8 +16,10 @@ from lm_ablate.storage import digest, file_digest
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
 from lm_ablate.text.reading.corpus import Corpus, find_corpus_files, source_files
+from lm_ablate.text.reading.survey import survey, with_mends
 from lm_ablate.text.store import RECORD_FILE, TokenStore, build_store
-from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, Tokenizer
+from lm_ablate.text.tokenizers.base import Tokenizer
+from lm_ablate.text.tokenizers.own import read_tokenizer
 from lm_ablate.text.tokenizers.training import train_tokenizer
 from lm_ablate.text.units import PhraseList
 from lm_ablate.text.window import Window
@@ -28,7 +30,7 @@ class CorpusDataModule(LightningDataModule):
 
     `batch` is the global batch. It is shared out over the trainer's processes and accumulation
     steps, and neither changes what a step reads. An epoch is one pass over the text. `tokenizer`
-    is a model's own, or a SentencePiece file; without it one is trained. `segment` finds the
+    is a model's own, or a tokenizer's file; without it one is trained. `segment` finds the
     words of Chinese without spaces, and `phrases` are those that may be masked whole. `tokens`
     trains on a sample of that size, and `weights` has one for each path. For `echo` steps, the
     text repeats itself. The other keyword arguments are those of `Layout`.
@@ -151,19 +153,26 @@ def _store_of(
         return TokenStore(paths[0])
     text = Corpus(find_corpus_files(paths))
     is_file = isinstance(given, str | Path)
-    tokenizer: Any = SentencePieceTokenizer.from_file(Path(str(given))) if is_file else given
+    tokenizer: Any = read_tokenizer(Path(str(given))) if is_file else given
     vocabulary = _saved_digests(tokenizer) if tokenizer else vocab_size
     if weights and len(weights) != len(paths):
         raise InputError(f"There are {len(weights)} weights for {len(paths)} paths.")
-    first, *others = [Corpus(each) for each in source_files(paths)] if weights else [text]
-    contents = [sorted(map(file_digest, each.files)) for each in (first, *others)]
+    digests = {file: file_digest(file) for file in text.files}
+    found = survey(Corpus(sorted(digests, key=digests.__getitem__)))
+    sources = [Corpus(each) for each in source_files(paths)] if weights else [text]
+    text, first, *others = (with_mends(each, found.mends) for each in (text, *sources))
+    is_spelt = found.needs_spelling(by_word=bool(phrases)) and bool(phrases or not tokenizer)
+    contents = [sorted(digests[file] for file in each.files) for each in (first, *others)]
+    contents += filter(None, [found.mends + ["spelling"] * is_spelt])
     folder = cache / digest([contents[0], vocabulary, segment, sorted(phrases), *contents[1:]])
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=cache))
         try:
-            tokenizer = tokenizer or train_tokenizer(text, vocab_size)
-            listed = PhraseList(phrases) if phrases else None
+            tokenizer = tokenizer or train_tokenizer(
+                text, vocab_size, keep_spelling=found.needs_spelling()
+            )
+            listed = PhraseList(phrases, is_spelt) if phrases else None
             build_store(first, tokenizer, scratch, segment=segment, phrases=listed, others=others)
             scratch.rename(folder)
         except OSError:

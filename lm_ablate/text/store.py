@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lm_ablate.errors import InputError
 from lm_ablate.storage import atomic_file, read_record, write_record
 from lm_ablate.text.encoded_parts import PARTS_FOLDER, encode_corpus
-from lm_ablate.text.encoding import Encoder
+from lm_ablate.text.encoding import DOCUMENT_START, Encoder
 from lm_ablate.text.tokenizers.base import Tokenizer, load_tokenizer
 from lm_ablate.text.units import PhraseList
 
@@ -23,6 +23,7 @@ RECORD_FILE = "store.json"
 # Settings may be chosen on `validation`. Only `test` is reported.
 SPLITS = ("train", "validation", "test")
 _SMALL_HELDOUT_TOKENS = 50_000
+_ENDS_CHECKED = 64
 _STRAY_CHINESE = 0.01  # Of the tokens. An English encyclopaedia has less.
 
 
@@ -100,6 +101,22 @@ class TokenStore:
             self.unigram_counts: NDArray[np.int64] = documents["unigram_counts"]  # Of `train`.
         if not len(self.tokens) == len(self.flags) == self.offsets[-1]:
             raise ValueError("its files disagree on the number of tokens")
+        self._check_ends(1 + len(self.offsets) // _ENDS_CHECKED)
+
+    def _check_ends(self, step: int) -> None:
+        starts, ends = self.offsets[:-1:step], self.offsets[1::step] - 1
+        if len(set(self.tokens[ends].tolist()) | {self.tokenizer.specials.eod}) > 1:
+            raise ValueError("a document does not end where it should")
+        if not (self.flags[starts] & DOCUMENT_START).all():
+            raise ValueError("a document does not start where it should")
+
+    def verify(self) -> None:
+        """For a store that has no checksums. Reads all of it, and raises a `ValueError`."""
+        self._check_ends(1)
+        size = len(self.unigram_counts)
+        counts = _training_counts(self.tokens, self.offsets, self._splits, size)
+        if not np.array_equal(counts, self.unigram_counts):
+            raise ValueError("its tokens are not those that were counted")
 
     def __reduce__(self) -> tuple[type["TokenStore"], tuple[Path]]:
         return TokenStore, (self.folder,)  # A loader worker reopens it instead of copying it.
@@ -149,12 +166,7 @@ def build_store(
     offsets = np.concatenate([[0], np.cumsum(found.lengths)])
     splits = _assign_splits(found.hashes, found.lengths, heldout)
     stored = np.memmap(folder / "tokens.bin", dtype, "r")
-    counts = np.zeros(tokenizer.vocab_size, np.int64)
-    with (folder / "tokens.bin").open("rb") as file:
-        while len(block := np.fromfile(file, dtype, 1 << 15)):
-            counts += np.bincount(block, minlength=len(counts))
-    for held in np.flatnonzero(splits):
-        np.subtract.at(counts, stored[offsets[held] : offsets[held + 1]], 1)
+    counts = _training_counts(stored, offsets, splits, tokenizer.vocab_size)
     with atomic_file(folder / "documents.npz") as file:
         arrays: dict[str, Any] = {"offsets": offsets, "hashes": found.hashes, "splits": splits}
         arrays |= {"unigram_counts": counts} | ({"sources": found.sources} if others else {})
@@ -165,6 +177,18 @@ def build_store(
     write_record(folder / RECORD_FILE, record, FORMAT)
     shutil.rmtree(folder / PARTS_FOLDER)
     return TokenStore(folder, tokenizer)
+
+
+def _training_counts(
+    tokens: np.memmap, offsets: NDArray[np.int64], splits: NDArray[np.uint8], vocab_size: int
+) -> NDArray[np.int64]:
+    counts = np.zeros(vocab_size, np.int64)
+    with Path(str(tokens.filename)).open("rb") as file:  # Mapped pages would count as memory.
+        while len(block := np.fromfile(file, tokens.dtype, 1 << 15)):
+            counts += np.bincount(block, minlength=vocab_size)
+    for held in np.flatnonzero(splits):
+        np.subtract.at(counts, tokens[offsets[held] : offsets[held + 1]], 1)
+    return counts
 
 
 def _assign_splits(

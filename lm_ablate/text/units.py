@@ -5,14 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 
 from lm_ablate.errors import InputError, missing_extra
+from lm_ablate.text import spelling
 from lm_ablate.text.reading.sentences import HAN
 
 Range = tuple[int, int]  # Of characters.
 
 _ATOM = re.compile(rf"[{HAN}]|[^\W{HAN}]+|\S")  # A phrase starts and ends where these do.
+_SPELT_ATOM = regex.compile(rf"[{HAN}]|{spelling.WORD}|\S", regex.V1)
 _HAN_RUN = re.compile(f"[{HAN}]+")
 
 
@@ -48,15 +51,19 @@ def without_marks(sentences: list[str], marks: Sequence[str], file: Path) -> lis
 class PhraseList:
     """Finds the longest listed phrase at each place, whatever its case and spacing."""
 
-    def __init__(self, phrases: Iterable[str]) -> None:
-        self._phrases = {tuple(map(str.casefold, _ATOM.findall(each))) for each in phrases} - {()}
+    def __init__(self, phrases: Iterable[str], keep_spelling: bool = False) -> None:
+        self._atom, self._keep_spelling = _SPELT_ATOM if keep_spelling else _ATOM, keep_spelling
+        self._phrases = {tuple(map(self._fold, self._atom.findall(p))) for p in phrases} - {()}
         self._lengths: dict[str, set[int]] = {}
         for atoms in self._phrases:
             self._lengths.setdefault(atoms[0], set()).add(len(atoms))
 
+    def _fold(self, atom: str) -> str:
+        return (spelling.folded(atom) if self._keep_spelling else atom).casefold()
+
     def find(self, sentence: str) -> Iterator[Range]:
-        matches = list(_ATOM.finditer(sentence))
-        atoms, at = [match[0].casefold() for match in matches], 0
+        matches = list(self._atom.finditer(sentence))
+        atoms, at = [self._fold(match[0]) for match in matches], 0
         while at < len(atoms):
             lengths = (n for n in self._lengths.get(atoms[at], ()) if at + n <= len(atoms))
             size = max(

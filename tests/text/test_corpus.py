@@ -14,6 +14,7 @@ import pytest
 
 from lm_ablate import InputError
 from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
+from lm_ablate.text.reading.survey import survey, with_mends
 from tests.support import make_documents, real_data
 
 DOCUMENTS = [
@@ -84,13 +85,15 @@ def test_other_encodings_work_through_the_key_that_the_error_suggests(tmp_path, 
     assert read(path, encoding=encoding, documents="blank_line") == DOCUMENTS
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1252", "Zoë’s café."), ("gb18030", "我喜欢北京。")]
-)
-def test_utf8_files_beside_those_of_another_encoding_are_not_garbled(tmp_path, encoding, text):
-    write(tmp_path / "new.txt", " " * 100_000 + text)
-    write(tmp_path / "old.txt", text.encode(encoding))
-    assert read(tmp_path, encoding=encoding) == [[text], [text]]
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "Zoë’s café."), ("gb18030", "北京")])
+def test_an_explicit_encoding_wins_with_a_warning_if_the_file_looks_like_utf8(
+    tmp_path, encoding, text
+):
+    path = write(tmp_path / "a.txt", " " * 100_000 + text)
+    assert read(path, encoding=encoding) == [[text.encode().decode(encoding)]]
+    found = survey(Corpus([path], encoding=encoding))
+    assert found.mends == ["encoding"] and "a.txt" in found.warnings[0]
+    assert not survey(Corpus([write(path, text.encode(encoding))], encoding=encoding)).mends
 
 
 def test_a_stray_zero_byte_does_not_make_a_text_binary(tmp_path):
@@ -245,3 +248,45 @@ def test_real_novel_keeps_every_word():
     path = real_data("pretrain/novels_en/Lee_Penelope_1903.txt.gz")
     words = " ".join(sentence for part in read(path) for sentence in part).split()
     assert words == gzip.decompress(path.read_bytes()).decode("utf-8-sig").split()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The café opened.\nZoë said “hello”.<eop>\nIt rained.<eop>\n\n{}\n{}<eop>\n",
+        "The café opened. Zoë said “hello”.\nIt rained.\n<|endoftext|>\n{}\n\n{}<|endoftext|>",
+        "= = = The café opened. = = =\nZoë said “hello”. It rained.\n\n= = = {} = = =\n{}\n",
+    ],
+)
+def test_a_known_layouts_marks_end_documents_and_are_no_text(tmp_path, text):
+    path = write(tmp_path / "a.train", text.format(*DOCUMENTS[1]))
+    assert read(path) == DOCUMENTS
+    assert survey(Corpus([path])).mends == ["layout"]
+    assert survey(Corpus([path], format="text")).mends == []
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["नाव आई।", "“लोग थे।”", "श्लोक ॥ १ ॥", "अंत"],
+        ["کشتی آئی۔", "کون تھا؟", "کوئی نہیں۔"],
+        ["ጀልባው መጣ።", "ማን ነበር፧", "ማንም።"],
+        ["Նավը եկավ։", "Ոչ ոք չկար։"],
+        ["来ますか？", "はい。"],
+    ],
+)
+def test_sentence_ends_come_from_unicode(tmp_path, sentences):
+    corpus = Corpus([write(tmp_path / "a.txt", " ".join(sentences))])
+    assert list(with_mends(corpus, survey(corpus).mends)) == [sentences]
+
+
+def test_wrapped_text_and_a_quotation_need_no_mend_and_no_warning(tmp_path):
+    text = "\n\n".join(textwrap.fill(" ".join(each), 60) for each in make_documents())
+    found = survey(Corpus([write(tmp_path / "a.txt", text + "\n\nİzmir नाव आई। लोग")]))
+    assert (found.mends, found.traits, found.warnings) == ([], [], [])
+
+
+@pytest.mark.parametrize("folder", ["wikipedia_en", "novels_en", "wikipedia_zh", "wikitext2_raw"])
+def test_real_english_and_chinese_keep_their_keys(folder):
+    found = survey(Corpus(find_corpus_files([str(real_data(f"pretrain/{folder}"))])))
+    assert (found.mends, found.traits, found.warnings) == ([], [], [])

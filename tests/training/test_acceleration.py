@@ -18,6 +18,7 @@ from lm_ablate.backbones import attention
 from lm_ablate.kernels import choice, native
 from lm_ablate.objectives.parts import heads
 from lm_ablate.text.layout import Layout
+from lm_ablate.training.acceleration import checked_path
 from lm_ablate.training.fit import fit
 from lm_ablate.training.schedule import Runner, Schedule
 from tests.objectives.rows import PAIRINGS, make_pairing
@@ -209,3 +210,22 @@ def test_the_host_never_waits_inside_a_step(store, tmp_path):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert watched == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("error", "passes"), [(1.0, True), (100.0, False)])
+def test_bf16_may_stray_about_as_far_as_the_plain_path_rounds(caplog, error, passes):
+    class Cancelling(torch.nn.Linear):
+        device = torch.device("cpu")
+
+        def compile_steps(self, *_):
+            pass
+
+        def trial_loss(self, _):
+            rounding = (
+                (-1 if choice.is_plain() else error) if torch.is_autocast_enabled("cpu") else 0
+            )
+            return (self.weight - self.weight.detach()).sum() * (2 + rounding)
+
+    with checked_path(Cancelling(4, 4), 0, [0], "bf16", lambda: torch.autocast("cpu"), False):
+        assert choice.is_plain() != passes
+    assert bool(our_warnings(caplog)) != passes

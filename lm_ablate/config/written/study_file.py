@@ -1,6 +1,7 @@
 """Reading a study file, keeping each value's text and line."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,7 +94,13 @@ def read_study_file(path: Path | StudyText) -> StudyFile:
     study.grid = flatten(mapping(top.get("grid"), "grid"))
     with noted_in(problems):
         study.ladder = _read_rungs(top.get("ladder"))
+    looks: dict[str, str] = {}
     for name, given in mapping(top.get("arms"), "arms").items():
+        other = looks.setdefault(" ".join(unicodedata.normalize("NFKC", name).split()), name)
+        if other != name:
+            problems.append(
+                f"{given.place}: the arms '{other}' and '{name}' would look alike. Rename one."
+            )
         study.arms[name] = WrittenArm(given.place, {}, is_whole=False)
         with noted_in(problems):
             study.arms[name] = _read_arm(name, given)
@@ -148,6 +155,8 @@ def _read_arm(name: str, given: Given) -> WrittenArm:
         arm.parent = parent.value
     if versus := arm.layer.pop("vs", None):
         arm.versus = [versus.value] if isinstance(versus.value, str) else versus.value or []
+        if not all(arm.versus):
+            raise InputError(f"{versus.place}: `vs` lists arms by name. For none, write `vs: []`.")
     return arm
 
 

@@ -10,6 +10,7 @@ from lm_ablate.errors import InputError
 from lm_ablate.evals.data import groups
 from lm_ablate.evals.data.examples import Example, Splits, write_task
 from lm_ablate.evals.data.standing import Standing
+from lm_ablate.evals.options import keys_named_for
 from lm_ablate.text.encoding import document_hash
 from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.reading.shards import Documents, in_parallel, shards_of
@@ -51,13 +52,8 @@ def write_unread_text(
 
 
 def write_given_text(name: str, corpus: Corpus, validation_share: float, folder: Path) -> None:
-    try:
+    with keys_named_for(f"evals.{name}"):
         examples = [_example(*each) for each in sorted(dict(_documents(corpus)).items())]
-    except InputError as error:  # The corpus's reader names the corpus's keys.
-        message = str(error)
-        for key in ("path", "format", "documents", "field", "encoding"):
-            message = message.replace(f"corpus.{key}", f"evals.{name}.{key}")
-        raise InputError(message) from error
     test, validation = groups.cut(examples, validation_share, "validation")
     _write(name, {"test": test, "validation": validation}, "of its own files", folder)
 

@@ -2,16 +2,20 @@
 
 import os
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from lm_ablate.errors import InputError
-from lm_ablate.evals.options import CustomData, LabelledData, TaskData
+from lm_ablate.evals.options import ClassificationData, CustomData, LabelledData, TaskData
 from lm_ablate.text.reading.files import content_suffix, find_files
 from lm_ablate.text.reading.sources import Tell
 
 _ARCHIVE_ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _DATA_SUFFIXES = {".tsv", ".tab", ".csv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet"}
 _DEV_NAMES = {"dev", "validation", "valid", "val"}
+_ANSWER_WORDS = {"labels", "label", "answers", "answer", "gold", "y", "lst"}
+_EXAMPLE_WORDS = {"text", "texts", "data", "sentences", "inputs", "questions", "x"}
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+.*")
 
 
@@ -70,9 +74,12 @@ def split_files(name: str, data: TaskData, path: Path) -> dict[str, list[Path]]:
     while len(entries) == 1 and entries[0].is_dir() and not _reported(entries, data):
         entries = _entries(entries[0], data)  # Such as the folder that an archive unpacks to.
     chosen = {"test": _reported(entries, data)}
+    if not chosen["test"] and _are_labels(entries, data):
+        return {"test": _data_files(entries[0].parent, key, data)}
     if data.test_share is None:
         names = named_splits([entry.name for entry in entries], data.train_split, data)
         chosen = {"train": [entry for entry in entries if entry.name in names]} | chosen
+    chosen = {split: _without_answers(found) for split, found in chosen.items()}
     for split, found in chosen.items():
         if not found:
             raise InputError(_absence(key, split, data, path, entries))
@@ -112,6 +119,46 @@ def subset_in(text: str, data: TaskData) -> str:
     return next((subset for subset in data.subsets if subset.casefold() in words), "")
 
 
+def answer_files(files: Iterable[Path]) -> dict[Path, Path]:
+    """`train-labels.lst` for `train.jsonl`, or `val_labels.txt` for `val_text.txt`."""
+    offered: dict[Path, dict[tuple[str, ...], Path]] = {}
+    found = {}
+    for file in files:
+        if file.parent not in offered:
+            beside = (each for each in sorted(file.parent.iterdir()) if _holds_answers(each))
+            offered[file.parent] = {_subject(each, _ANSWER_WORDS): each for each in beside}
+        answers = offered[file.parent].get(_subject(file, _EXAMPLE_WORDS))
+        if answers and not _holds_answers(file):
+            found[file] = answers
+    return found
+
+
+def _name_words(file: Path) -> list[str]:
+    name, suffix = file.name.casefold(), content_suffix(file)
+    return _words(name[: name.rindex(suffix)] if suffix in _DATA_SUFFIXES else name)
+
+
+def _holds_answers(file: Path) -> bool:
+    words = _name_words(file)
+    is_named_so = not _ANSWER_WORDS.isdisjoint(words[:1] + words[-1:])
+    return is_named_so and not file.name.startswith(".") and file.is_file()
+
+
+def _subject(file: Path, others: set[str]) -> tuple[str, ...]:
+    return tuple(word for word in _name_words(file) if word not in others)
+
+
+def _without_answers(entries: list[Path]) -> list[Path]:
+    answers = set(answer_files(each for each in entries if each.is_file()).values())
+    return [each for each in entries if each not in answers]
+
+
+def _are_labels(entries: list[Path], data: LabelledData) -> bool:
+    """Folders for labels, with no splits above them."""
+    is_cut = isinstance(data, ClassificationData) and data.test_share and not data.test_split
+    return bool(is_cut) and sum(each.is_dir() for each in entries) > 1
+
+
 def _words(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+|\d+", text.casefold())
     return ["dev" if word in _DEV_NAMES else word for word in words]
@@ -136,12 +183,15 @@ def _data_files(entry: Path, key: str, data: TaskData) -> list[Path]:
     if entry.is_file():
         return [entry]
     # Not resolved: a file's subset and format are told by the name that it has here.
-    below = (file for file in sorted(entry.rglob("*")) if file.is_file() and _is_data(file, data))
-    files = [
+    below = [
         file
-        for file in below
-        if not any(part.startswith((".", "__")) for part in file.relative_to(entry).parts)
+        for file in sorted(entry.rglob("*"))
+        if file.is_file()
+        and not any(part.startswith((".", "__")) for part in file.relative_to(entry).parts)
     ]
+    files = _without_answers([file for file in below if _is_data(file, data)])
+    if not files and isinstance(data, ClassificationData):  # As the 20 Newsgroups are named.
+        files = [file for file in below if not file.suffix and file.parent != entry]
     if not files:
         raise InputError(f"{key}.path: {entry} holds no TSV, CSV, JSON or Parquet file.")
     return files
@@ -161,6 +211,11 @@ def _absence(key: str, split: str, data: LabelledData, path: Path, entries: list
     wanted = data.train_split if split == "train" else data.test_split or "test or dev"
     names = ", ".join(entry.name for entry in entries[:10]) or "no TSV, CSV, JSON or Parquet file"
     remedy = f", or {key}.test_share to train on a part of the reported split"
+    if _are_labels(entries, replace(data, test_share=0.5)) and not data.test_share:
+        return (
+            f"{key}.path: nothing in {path} is named {wanted}; it holds {names}. If those are "
+            f"labels, set {key}.test_share (such as 0.2). Else set {key}.{split}_split."
+        )
     return (
         f"{key}.path: nothing in {path} is named {wanted}; it holds {names}. "
         f"Set {key}.{split}_split to the file's name{remedy if split == 'train' else ''}."

@@ -13,11 +13,18 @@ from typing import TYPE_CHECKING
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data import groups
 from lm_ablate.evals.data.examples import Reading, Splits, write_task
-from lm_ablate.evals.data.readers.rows import Source
+from lm_ablate.evals.data.readers.rows import Source, Trace
 from lm_ablate.evals.data.standing import Standing, judge
-from lm_ablate.evals.data.task_files import is_archive, reported_splits, split_files, task_path
+from lm_ablate.evals.data.task_files import (
+    answer_files,
+    is_archive,
+    reported_splits,
+    split_files,
+    task_path,
+)
 from lm_ablate.evals.kinds import KINDS, EvalKind
 from lm_ablate.evals.options import CustomData, LabelledData, Recipe, TaskData
+from lm_ablate.text.reading.mends import encoding_warning, is_unicode_despite
 
 if TYPE_CHECKING:
     from lm_ablate.objectives.base import Objective
@@ -53,12 +60,23 @@ def read_task(name: str, kind: str, data: TaskData, own: EvalKind | None = None)
         return read({}, data)
     with _unpacked(task_path(name, data)) as path:
         root = path if path.is_dir() else path.parent
+        key, trace, splits = f"evals.{name}", Trace(), split_files(name, data, path)
+        every = [file for files in splits.values() for file in files]
+        answers = answer_files(every)
         sources = {
-            split: [Source(f, f.relative_to(root).as_posix(), f"evals.{name}", data) for f in files]
-            for split, files in split_files(name, data, path).items()
+            split: [
+                Source(f, f.relative_to(root).as_posix(), key, data, answers.get(f), trace)
+                for f in files
+            ]
+            for split, files in splits.items()
         }
+        if overruled := [file for file in every if is_unicode_despite(file, data.encoding)]:
+            trace.mends.add("encoding")
+            trace.note(encoding_warning(overruled, data.encoding, key))
         found = read(sources, data)
         reading = found if isinstance(found, Reading) else Reading(found)
+        reading.notes += trace.notes
+        reading.mends, reading.choices = trace.mends, list(trace.choices)
         for split, examples in reading.splits.items():
             if not examples:
                 raise InputError(f"{sources[split][0].path} holds no examples.")

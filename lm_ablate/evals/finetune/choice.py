@@ -1,6 +1,5 @@
 """Choosing among options, each of which is read with the passage and apart from the others."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,15 +12,13 @@ from lm_ablate.backbones.base import States
 from lm_ablate.evals.accuracy import choice_outcome
 from lm_ablate.evals.batches import Numbers
 from lm_ablate.evals.data.examples import Example
-from lm_ablate.evals.data.readers.choice import LETTERS
+from lm_ablate.evals.data.readers.choice_options import option_names, with_option
 from lm_ablate.evals.finetune.heads import ClassificationHead
 from lm_ablate.evals.finetune.task import FineTunedTask, Predict
 from lm_ablate.evals.inputs import Batch, Tokens, framed_length
 from lm_ablate.evals.options import ChoiceOptions
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.text.layout import SPECIALS_PER_PAIR
-
-_BLANK = re.compile("_+")
 
 
 class Question(NamedTuple):
@@ -44,10 +41,13 @@ class MultipleChoice(FineTunedTask[ChoiceOptions, ClassificationHead, Question])
         passages = self.framing.encode(example.texts[0] for example in examples)
         endings = self.framing.encode(text for texts in filled for text in texts)
         room = self.options.length - SPECIALS_PER_PAIR
+        longest = self.options.question_tokens
+        if not (self.folder.record.get("has_passages", True) or self.options.question_length):
+            longest = room
         questions = []
         for example, texts in zip(examples, filled, strict=True):
             passage = passages[example.texts[0]]
-            kept = [endings[text][-self.options.question_tokens :] for text in texts]
+            kept = [endings[text][-longest:] for text in texts]
             rows = [[passage[: room - len(ending)], ending] for ending in kept]
             is_cut = len(passage) + max(map(len, kept)) > room
             questions.append(Question(rows, example.label, is_cut))
@@ -74,16 +74,11 @@ class MultipleChoice(FineTunedTask[ChoiceOptions, ClassificationHead, Question])
     def outcome(self, split: str, head: ClassificationHead, predict: Predict[Question]) -> Outcome:
         examples = self.folder.scored_examples(split)
         questions = self.items(examples)
-        outcome = choice_outcome(self, split, examples, predict(questions), LETTERS)
+        names = option_names(self.folder.record["most_options"])
+        outcome = choice_outcome(self, split, examples, predict(questions), names)
         if cut := sum(question.is_cut for question in questions):
             outcome.notes.append(
                 f"For {cut:,} of {len(questions):,} questions, the passage is cut short to fit "
                 f"length {self.options.length}."
             )
         return outcome
-
-
-def with_option(question: str, option: str) -> str:
-    """The option fills the question's blanks, or follows it if there are none."""
-    filled, blanks = _BLANK.subn(lambda _: option, question)
-    return " ".join((filled if blanks else f"{question} {option}").split())

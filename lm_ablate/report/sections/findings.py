@@ -10,6 +10,7 @@ from lm_ablate.report.stats.estimate import FEWEST_SEEDS
 from lm_ablate.report.stats.ladder import Climb, Ladder, Trend
 from lm_ablate.study_results import StudyResults
 
+WARNING = "Warning: "  # A study's note that starts so stands among the findings.
 _MOST_COMPARISONS, _MOST_WARNINGS = 7, 3
 _RELATIONS = {
     Verdict.BETTER: "better than",
@@ -41,7 +42,7 @@ def findings_of(
         lines.append(
             "No arm is compared with another." if is_alone else "No comparison has a result."
         )
-    return lines + [f"Warning: {text}" for text in _warnings(results, columns, shown, health)]
+    return lines + [WARNING + text for text in _warnings(results, columns, shown, health)]
 
 
 def _rows(columns: Sequence[Column]) -> list[Row]:
@@ -112,6 +113,7 @@ def _worth(climb: Climb) -> Iterator[str]:
 def _warnings(
     results: StudyResults, columns: Sequence[Column], rows: Sequence[Row], health: Sequence[Flag]
 ) -> Iterator[str]:
+    yield from (note.removeprefix(WARNING) for note in results.notes if note.startswith(WARNING))
     if results.holes:
         yield f"{wording.counted(len(results.holes), 'stage')} without a result may change this."
     if any(row[0][1].verdict is Verdict.FEW_SEEDS for row in rows):

@@ -10,7 +10,7 @@ from pathlib import Path
 from lm_ablate.errors import InputError, require_choice
 from lm_ablate.text.reading.files import find_files, first_bytes, is_binary, is_parquet
 from lm_ablate.text.reading.formats import FORMATS, Paragraphs, read_paragraphs
-from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS, split_sentences
+from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS, Sentence, split_sentences
 from lm_ablate.text.units import without_marks
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def find_corpus_files(
         if is_binary(file, encoding) and not is_parquet(file):
             _refuse_unmarked_utf16(file, key)
             log.warning("Skipping %s: it is neither text nor Parquet.", file)
-        elif file.stat().st_size:
+        elif file.stat().st_size or is_parquet(file):
             readable.append(file)
     if not readable:
         raise InputError(f"{key}.path: '{', '.join(patterns)}' holds no text.")
@@ -64,10 +64,12 @@ class Corpus:
     # filling a whole lane or the whole held-out set.
     document_chars: int = 50_000
     phrase_marks: Sequence[str] = ()  # What opens and what closes an annotated phrase.
+    sentences: str = "auto"  # Or one to a `line`, or ended by any script's marks: `unicode`.
 
     def __post_init__(self) -> None:
         require_choice("corpus.format", self.format, FORMATS)
         require_choice("corpus.documents", self.documents, ("file", "line", "blank_line"))
+        require_choice("corpus.sentences", self.sentences, ("auto", "line", "unicode"))
         if len(self.phrase_marks) not in (0, 2) or not all(map(str.strip, self.phrase_marks)):
             raise InputError("corpus.phrase_marks needs an opening and a closing mark.")
         if self.document_chars < 1:
@@ -89,7 +91,8 @@ class Corpus:
         )
 
     def paragraphs_of(self, file: Path) -> Paragraphs:
-        return read_paragraphs(file, self.format, self.documents, self.field, self.encoding)
+        paragraphs = read_paragraphs(file, self.format, self.documents, self.field, self.encoding)
+        return _by_line(paragraphs) if self.sentences == "line" else paragraphs
 
     def unmarked(self, documents: Iterable[list[str]], file: Path) -> Iterator[list[str]]:
         marks = self.phrase_marks
@@ -97,9 +100,9 @@ class Corpus:
 
     def documents_in(self, paragraphs: Iterable[str | None]) -> Iterator[list[str]]:
         document: list[str] = []
-        size = 0
+        size, is_any = 0, self.sentences == "unicode"
         for paragraph in chain(paragraphs, [None]):
-            for sentence in [None] if paragraph is None else split_sentences(paragraph):
+            for sentence in [None] if paragraph is None else split_sentences(paragraph, is_any):
                 is_full = size >= self.document_chars and not self._is_in_phrase(document)
                 if document and (sentence is None or is_full):
                     yield document
@@ -116,3 +119,8 @@ class Corpus:
             return False  # The mark is never closed, which `without_marks` reports.
         opened = text.count(opening)
         return opened % 2 == 1 if opening == closing else opened > text.count(closing)
+
+
+def _by_line(paragraphs: Paragraphs) -> Paragraphs:
+    for paragraph in paragraphs:
+        yield from [None] if paragraph is None else map(Sentence, paragraph.split("\n"))

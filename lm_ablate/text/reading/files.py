@@ -1,34 +1,24 @@
 """Finding users' files and reading them as lines, whatever their compression."""
 
-import bz2
-import codecs
 import glob
-import gzip
 import io
-import lzma
+import json
 import os
 import re
-import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO
+
+from xopen import xopen
 
 from lm_ablate.errors import InputError
 
-_BLOCK = 1 << 16
 MAX_LINE_CHARS = 200_000_000
 _COMPRESSED_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zstd"}
-_MARKS = {  # UTF-32's come first, since one of them starts with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _CONTROL_BYTE = re.compile(b"[\x00-\x08\x0e-\x1a]")
 # Windows and Office hide theirs by an attribute, which a copy loses.
 _HIDDEN = re.compile(r"\..*|~\$.*|desktop\.ini|thumbs\.db", re.IGNORECASE | re.DOTALL)
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
 def find_files(patterns: Sequence[str], key: str) -> list[Path]:
@@ -68,68 +58,47 @@ def content_suffix(path: Path) -> str:
     return inner.suffix.lower()
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        magic = file.read(10)
-    if magic.startswith(b"\x1f\x8b"):
-        return cast(IO[bytes], gzip.open(path))
-    if magic.startswith(b"BZh") and magic[4:] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return bz2.open(path)
-    if magic.startswith(b"\xfd7zXZ\x00"):
-        return lzma.open(path)
-    if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
-    return path.open("rb")
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        # By its descriptor, so that the content tells the compression, and not the name.
+        with (
+            os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw,
+            xopen(raw, "rb", threads=0) as file,
+        ):
+            yield file
+    except (ValueError, LookupError):
+        raise
+    except Exception as error:  # The decompressors' errors have no common base.
+        raise InputError(f"{path} is damaged, or cannot be read: {error}") from error
 
 
 def first_bytes(path: Path, count: int = 8192) -> bytes:
-    try:
-        with open_bytes(path) as file:
-            return file.read(count)
-    except _DAMAGE as error:
-        raise InputError(f"{path} cannot be read: {error}") from error
+    with open_bytes(path) as file:
+        return file.read(count)
 
 
 def is_parquet(path: Path) -> bool:
-    return first_bytes(path, 4) == b"PAR1"
+    start = first_bytes(path, 4)
+    return start == b"PAR1" or (len(start) < 4 and content_suffix(path) == ".parquet")
 
 
 def is_binary(path: Path, encoding: str = "utf-8") -> bool:
     start = first_bytes(path)
-    is_wide = re.match(r"utf.?(16|32)", _encoding_of(start, encoding), re.IGNORECASE)
+    is_wide = re.match(r"utf.?(16|32)", codec_of(path, encoding), re.IGNORECASE)
     # One stray zero, as some exports leave, does not make a text binary.
-    return len(_CONTROL_BYTE.findall(start)) > 1 + len(start) // 25 and not is_wide
+    has_controls = len(_CONTROL_BYTE.findall(start)) > 1 + len(start) // 25
+    return (has_controls and not is_wide) or is_parquet(path)
 
 
-def _encoding_of(start: bytes, default: str) -> str:
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), default)
+def is_default(encoding: str) -> bool:
+    return bool(re.fullmatch(r"utf.?8(.sig)?", encoding, re.IGNORECASE))
 
 
-def _is_utf8_beyond_ascii(path: Path) -> bool:
-    decoder, is_ascii = codecs.getincrementaldecoder("utf-8")(), True
-    try:
-        with open_bytes(path) as file:
-            while block := file.read(_BLOCK):
-                is_ascii &= decoder.decode(block).isascii()
-        decoder.decode(b"", final=True)
-    except UnicodeError:
-        return False
-    return not is_ascii
-
-
-class _Raw(io.RawIOBase):
-    """A text reader asks at each line whether its file is closed, which gzip answers in Python."""
-
-    def __init__(self, source: Any) -> None:
-        self._source = source
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._source.readinto1(buffer)
+def codec_of(path: Path, encoding: str) -> str:
+    """The default stands for whichever of UTF-8, 16 and 32 a byte-order mark names."""
+    marked = json.detect_encoding(first_bytes(path, 4)) if is_default(encoding) else ""
+    return marked if marked in ("utf-16", "utf-32") else encoding
 
 
 def read_lines(
@@ -140,16 +109,10 @@ def read_lines(
     `key` is the config section whose `encoding` would mend a file that cannot be decoded, or
     None if there is no such setting.
     """
-    encoding = _encoding_of(first_bytes(path, 4), encoding)
-    number = 1
+    encoding, number = codec_of(path, encoding), 1
     try:
-        if not codecs.lookup(encoding).name.startswith("utf") and _is_utf8_beyond_ascii(path):
-            encoding = "utf-8"  # A folder may mix them, and cp1252 would garble it in silence.
         # Escaping bad bytes lets the error name their line; a strict decoder fails by the block.
-        with open_bytes(path) as source:
-            file = io.TextIOWrapper(
-                io.BufferedReader(_Raw(source), _BLOCK), encoding, "surrogateescape"
-            )
+        with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
             while line := file.readline(limit):
                 if not line.isascii():
                     line.encode()  # Raises for an escaped byte.
@@ -165,5 +128,3 @@ def read_lines(
         raise InputError(f"{path}, line {number}: not valid {encoding}. {remedy}") from error
     except LookupError as error:
         raise InputError(f"{key}.encoding: there is no encoding '{encoding}'.") from error
-    except _DAMAGE as error:
-        raise InputError(f"{path} is damaged near line {number}: {error}") from error

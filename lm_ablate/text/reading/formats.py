@@ -3,15 +3,25 @@
 import html
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, dropwhile, islice, takewhile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, dropwhile, groupby, islice, takewhile
 from pathlib import Path
 
 from lm_ablate.errors import InputError, suggestion
 from lm_ablate.text.reading.files import MAX_LINE_CHARS, content_suffix, is_parquet, read_lines
-from lm_ablate.text.reading.sentences import HAN
+from lm_ablate.text.reading.sentences import Sentence
 
-FORMATS = ("auto", "text", "jsonl", "parquet", "wikiextractor", "wikitext", "gutenberg")
+ONCE_PLAIN_TEXT = ("xlnet", "babylm", "endoftext")
+FORMATS = (
+    "auto",
+    "text",
+    "jsonl",
+    "parquet",
+    "wikiextractor",
+    "wikitext",
+    "gutenberg",
+    *ONCE_PLAIN_TEXT,
+)
 Paragraphs = Iterator[str | None]
 
 _MAX_PARAGRAPH_CHARS = 1_000_000
@@ -20,14 +30,16 @@ _GUTENBERG_END = re.compile(r"(\*\*\* ?)?END OF (THE |THIS )?PROJECT GUTENBERG",
 _WIKITEXT_TITLE = re.compile(r" ?= [^=].* =\s*$")
 _WIKITEXT_JOINER = re.compile(r" @([-,.])@ ")
 _STRAY_TAG = re.compile(r"</?(?:br|ref|nowiki|templatestyles|onlyinclude)\b[^<>]*>")
-_WRAP_INSIDE_CHINESE = re.compile(rf"\n(?<=[{HAN}\u3001-\u303f\uff01-\uff5e]\n)(?=[^\x00-\x7f])")
+_BABYLM_TITLE = re.compile(r"= = = ([^=].*) = = =\s*")
+_XLNET_MARK = re.compile(r"<eop>\s*$")
+_END_OF_TEXT = "<|endoftext|>"
 
 
 def read_paragraphs(
     path: Path, format: str, documents: str, field: str, encoding: str
 ) -> Paragraphs:
     if format == "auto":
-        format = _detect_format(path, encoding)
+        format = detect_format(path, encoding)
     if format == "parquet":
         return _rows(_parquet_texts(path, field))
     if format == "jsonl":
@@ -39,6 +51,12 @@ def read_paragraphs(
         return _wikitext(lines)
     if format == "gutenberg":
         return _gutenberg(lines, path, documents)
+    if format == "xlnet":
+        return _xlnet(lines, documents)
+    if format == "babylm":
+        return _babylm(lines, documents)
+    if format == "endoftext":
+        return _endoftext(lines, documents)
     return _plain(lines, documents)
 
 
@@ -55,7 +73,7 @@ def _whole_words(lines: Iterable[str]) -> Iterator[str]:
         yield carried
 
 
-def _detect_format(path: Path, encoding: str) -> str:
+def detect_format(path: Path, encoding: str) -> str:
     if is_parquet(path):
         return "parquet"
     suffix = content_suffix(path)
@@ -74,7 +92,15 @@ def _detect_format(path: Path, encoding: str) -> str:
         return "jsonl"
     if _WIKITEXT_TITLE.match(first):
         return "wikitext"
-    return "gutenberg" if any(map(_GUTENBERG_START.match, start)) else "text"
+    signs: dict[str, Callable[[str], object]] = {
+        "gutenberg": _GUTENBERG_START.match,
+        "xlnet": _XLNET_MARK.search,
+        "babylm": _BABYLM_TITLE.fullmatch,
+        "endoftext": lambda line: (
+            line.rstrip().endswith(_END_OF_TEXT) or line.startswith(_END_OF_TEXT)
+        ),
+    }
+    return next((name for name, is_sign in signs.items() if any(map(is_sign, start))), "text")
 
 
 def _plain(lines: Iterable[str], documents: str) -> Paragraphs:
@@ -88,11 +114,34 @@ def _plain(lines: Iterable[str], documents: str) -> Paragraphs:
             size += len(text)
         ends_line = documents == "line" and line.endswith("\n")
         if held and (ends_line or not text or size > _MAX_PARAGRAPH_CHARS):
-            paragraph = "\n".join(held)
-            yield paragraph if paragraph.isascii() else _WRAP_INSIDE_CHINESE.sub("", paragraph)
+            yield "\n".join(held)
             held, size = [], 0
         if ends_line or (documents == "blank_line" and not text):
             yield None
+
+
+def _xlnet(lines: Iterable[str], documents: str) -> Paragraphs:
+    """A sentence to a line, `<eop>` after a paragraph, and a blank line after a document."""
+    for line in lines:
+        if text := line.replace("<eop>", " ").replace("<eod>", " ").strip():
+            yield Sentence(text)
+        if not line.strip() or "<eod>" in line or documents == "line":
+            yield None
+
+
+def _babylm(lines: Iterable[str], documents: str) -> Paragraphs:
+    """A paragraph or an utterance to a line. Each title starts a document."""
+    for line in lines:
+        title = _BABYLM_TITLE.fullmatch(line)
+        if title or documents == "line" or (documents == "blank_line" and not line.strip()):
+            yield None
+        yield Sentence(title[1]) if title else line.strip()
+
+
+def _endoftext(lines: Iterable[str], documents: str) -> Paragraphs:
+    parts = (part for line in lines for part in re.split(f"({re.escape(_END_OF_TEXT)})", line))
+    for is_mark, text in groupby(parts, lambda part: part == _END_OF_TEXT):
+        yield from [None] if is_mark else _plain(text, documents)
 
 
 def _gutenberg(lines: Iterator[str], path: Path, documents: str) -> Paragraphs:
@@ -205,7 +254,9 @@ def _parquet_texts(path: Path, field: str) -> Iterator[str]:
         for batch in file.iter_batches(256, columns=[field], use_threads=False):
             yield from (_as_text(text, field, str(path)) for text in batch[field].to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not a whole Parquet file: {error}") from error
+        raise InputError(
+            f"{path} is not a whole Parquet file. It is cut short or damaged: {error}"
+        ) from error
 
 
 def _as_text(value: object, field: str, place: str) -> str:

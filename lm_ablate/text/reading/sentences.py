@@ -6,7 +6,10 @@ same text lacks in a task, so `boundaries.py` finds their ends among the tokens 
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from operator import add
+
+import regex
 
 MAX_SENTENCE_CHARS = 2000
 HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
@@ -22,17 +25,46 @@ _NO_ABBREVIATION = "".join(rf"(?<!\b(?i:{'|'.join(g.split())})\.)" for g in _ABB
 _END = rf"([.!?](?=[\"'”’)\] ])(?<![ .(][^\W\d_]\.){_NO_ABBREVIATION}[\"'”’)\]]*) "
 _END_BEFORE_CAPITAL = re.compile(_END + r"(?=[\"'“‘(\[]*[^\W\da-z])")
 _END_BEFORE_ANY_LETTER = re.compile(_END + r"(?=[\"'“‘(\[]*[^\W\d])")
+_WRAP_INSIDE_CHINESE = re.compile(rf"\n(?<=[{HAN}\u3001-\u303f\uff01-\uff5e]\n)(?=[^\x00-\x7f])")
+# Unicode's sentence terminals, less those that English and Chinese have rules for. Full stops
+# that also stand in numbers and abbreviations count only before a space.
+OTHER_END = regex.compile(
+    r"(?V1)(?:[\p{SB=STerm}--[!?。｡！？]]|(?<=[\p{Hiragana}\p{Katakana}\p{Hangul}ー])[！？]"
+    r"|[\p{SB=ATerm}--[.]](?=\s))"
+    r"[\p{Sentence_Terminal}\p{Pe}\p{Pf}\"']*+(?:\s*\d+\s*॥)?"  # A verse ends with its number.
+)
+_CHINESE_END = regex.compile(rf"(?<=(?:。|[{HAN}][!?！？])[”’」』》)）]*)(?![”’」』》)）。])")
 
 
-def split_sentences(paragraph: str) -> list[str]:
-    if not (text := _with_single_spaces(paragraph)):
+class Sentence(str):
+    """A line that is known to be one sentence."""
+
+
+def split_sentences(paragraph: str, in_any_script: bool = False) -> list[str]:
+    unwrapped = paragraph if paragraph.isascii() else _WRAP_INSIDE_CHINESE.sub("", paragraph)
+    if not (text := _with_single_spaces(unwrapped)):
         return []
+    if isinstance(paragraph, Sentence):
+        return list(_shorten(text))
     end = _END_BEFORE_ANY_LETTER if text.islower() else _END_BEFORE_CAPITAL
     parts = end.split(text)  # A sentence, its closing marks, the next sentence, ...
     sentences = [*map(add, parts[::2], parts[1::2]), parts[-1]]
+    if in_any_script and not text.isascii():
+        sentences = [part for each in sentences for part in _at_other_ends(each)]
     if len(text) <= MAX_SENTENCE_CHARS or max(map(len, sentences)) <= MAX_SENTENCE_CHARS:
         return sentences
     return [part for sentence in sentences for part in _shorten(sentence)]
+
+
+def _at_other_ends(text: str) -> Iterator[str]:
+    stops = [match.end() for match in OTHER_END.finditer(text)]
+    parts = (text[start:stop].strip() for start, stop in pairwise([0, *stops, len(text)]))
+    return filter(None, parts)
+
+
+def chinese_sentences(sentence: str) -> list[str]:
+    """Near enough what `boundaries.py` finds, for those who have no tokens."""
+    return [part.strip() for part in _CHINESE_END.split(sentence) if part.strip()]
 
 
 def _with_single_spaces(paragraph: str) -> str:

@@ -12,7 +12,7 @@ from lm_ablate.storage import atomic_file, digest, read_record, write_record
 from lm_ablate.text.reading.languages import LANGUAGES, documents_of
 
 FORMAT = 1
-TEXT_FILE = "text.jsonl"
+TEXT_FILE, TASK_FILES = "text.jsonl", "files"  # Within a download's folder.
 _SO_FAR, _BOOKMARK = "so-far.jsonl", "bookmark.json"
 _SECONDS_BETWEEN_BOOKMARKS = 5.0
 

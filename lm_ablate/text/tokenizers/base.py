@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from lm_ablate.errors import InputError
 from lm_ablate.storage import atomic_file, read_record, write_record
 
-FORMAT = 1
+FORMAT, NEWEST_FORMAT = 1, 2
 RECORD_FILE = "tokenizer_record.json"
 WORD_MARK = "▁"
 UNKNOWN = "<unk>"
@@ -80,10 +81,17 @@ class SentencePieceTokenizer(Tokenizer):
 
     @classmethod
     def from_file(cls, path: Path) -> "SentencePieceTokenizer":
-        try:
-            return cls(path.read_bytes() or b"?")
-        except (OSError, RuntimeError, ValueError) as error:
-            raise InputError(f"tokenizer.path: {path} is not a SentencePiece model.") from error
+        from google.protobuf.message import DecodeError
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+        model = path.read_bytes()
+        # One that is cut between two pieces would load, and lack the rest and its normaliser.
+        with suppress(DecodeError, RuntimeError, ValueError):
+            if ModelProto.FromString(model).HasField("normalizer_spec"):
+                return cls(model)
+        if model[:1] in (b"\n", b""):  # Each starts with its first piece.
+            raise InputError(f"{path} is a SentencePiece model that is cut short or damaged.")
+        raise InputError(f"{path} is not a SentencePiece model, a vocab.txt or a tokenizer.json.")
 
     def _special_id(self, piece: str) -> int:
         found: int = self._processor.piece_to_id(piece)
@@ -155,7 +163,7 @@ def tidy_offsets(text: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[in
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    record = read_record(folder / RECORD_FILE, FORMAT)
+    record = read_record(folder / RECORD_FILE, NEWEST_FORMAT)
     if record["kind"] == "sentencepiece":
         return SentencePieceTokenizer.from_file(folder / SentencePieceTokenizer.MODEL_FILE)
     # Both import this module.
@@ -163,6 +171,6 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     from lm_ablate.text.tokenizers.words import WordTokenizer
 
     if record["kind"] == "words":
-        return WordTokenizer(record["words"], record["lowercase"])
+        return WordTokenizer(record["words"], record["lowercase"], "keep_spelling" in record)
     definition = (folder / HuggingFaceTokenizer.MODEL_FILE).read_text(encoding="utf-8")
     return HuggingFaceTokenizer(definition, Specials(**record["specials"]))

@@ -1,4 +1,4 @@
-"""An imported model's own tokenizer, run by Hugging Face's `tokenizers` package."""
+"""An imported model's or a user's tokenizer, run by Hugging Face's `tokenizers` package."""
 
 import json
 import re
@@ -93,12 +93,16 @@ class HuggingFaceTokenizer(Tokenizer):
         write_record(folder / RECORD_FILE, record, FORMAT)
 
 
-def parse_definition(definition: str) -> Any:
+def library() -> Any:
     try:
         import tokenizers
     except ImportError as error:
-        raise missing_extra("An imported tokenizer", "hf") from error
-    return tokenizers.Tokenizer.from_str(definition)
+        raise missing_extra("A tokenizer.json or a vocab.txt", "hf") from error
+    return tokenizers
+
+
+def parse_definition(definition: str) -> Any:
+    return library().Tokenizer.from_str(definition)
 
 
 def _text_only(parts: dict[str, Any], specials: Specials) -> dict[str, Any]:

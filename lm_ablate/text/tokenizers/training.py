@@ -5,10 +5,12 @@ import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import sentencepiece
 
 from lm_ablate.errors import InputError, require_choice
+from lm_ablate.text import spelling
 from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS
 from lm_ablate.text.reading.shards import Documents, in_parallel, shards_of
@@ -27,6 +29,7 @@ def train_tokenizer(
     lowercase: bool = True,
     sample_chars: int = 10_000_000,
     workers: int = 1,
+    keep_spelling: bool = False,
 ) -> Tokenizer:
     """A small corpus may yield fewer pieces than `vocab_size`; size models from the result."""
     require_choice("tokenizer.algorithm", algorithm, ("unigram", "bpe", "word"))
@@ -38,8 +41,12 @@ def train_tokenizer(
     if not any(character.isalnum() for sentence in sample for character in sentence):
         raise InputError("The corpus has no letters or digits to train a tokenizer on.")
     if algorithm == "word":
-        return WordTokenizer.train(sample, vocab_size, lowercase)
+        return WordTokenizer.train(sample, vocab_size, lowercase, keep_spelling)
     characters = int((vocab_size - _RESERVED) * _CHARACTER_SHARE)
+    rules: dict[str, Any] = {"normalization_rule_name": spelling.rule_name(lowercase)}
+    if keep_spelling:
+        rules = {"normalizer": spelling.normalizer(lowercase)}
+        sample = [spelling.folded(sentence, lowercase) for sentence in sample]
     sample = _without_rare_characters(sample, characters, lowercase)
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -48,7 +55,7 @@ def train_tokenizer(
         model_type=algorithm,
         vocab_size=vocab_size,
         hard_vocab_limit=False,
-        normalization_rule_name="nmt_nfkc_cf" if lowercase else "nmt_nfkc",
+        **rules,
         byte_fallback=True,
         max_sentence_length=32 * MAX_SENTENCE_CHARS,  # Bytes. Longer lines would be skipped.
         pad_id=0,

@@ -5,16 +5,19 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 
 from lm_ablate.storage import write_record
+from lm_ablate.text import spelling
 from lm_ablate.text.reading.sentences import HAN
 from lm_ablate.text.tokenizers.base import (
     FORMAT,
+    NEWEST_FORMAT,
     RECORD_FILE,
     UNKNOWN,
     WORD_MARK,
@@ -27,6 +30,7 @@ _RESERVED = [*(f"<{each.name}>" for each in fields(Specials)), UNKNOWN]
 _UNKNOWN_ID = _RESERVED.index(UNKNOWN)
 _LETTERS = rf"[^\W{HAN}]+(?:[\u0300-\u036f]+[^\W{HAN}]*)*"  # With any combining accents.
 _WORD = re.compile(rf"{_LETTERS}(?:['’]{_LETTERS})*|[{HAN}]+|\S")
+_SPELT_WORD = regex.compile(rf"{spelling.WORD}(?:['’]{spelling.WORD})*|[{HAN}]+|\S", regex.V1)
 _HAN = re.compile(f"[{HAN}]")
 
 
@@ -36,26 +40,30 @@ class WordTokenizer(Tokenizer):
     SentencePiece's word model would keep a comma with the word before it, and cannot cut Chinese.
     """
 
-    def __init__(self, words: Sequence[str], lowercase: bool) -> None:
-        self.words, self.lowercase = list(words), lowercase
+    def __init__(self, words: Sequence[str], lowercase: bool, keep_spelling: bool = False) -> None:
+        self.words, self.lowercase, self.keep_spelling = list(words), lowercase, keep_spelling
         self.specials, self.vocab_size = Specials(*range(5)), len(_RESERVED) + len(words)
         self._ids = {word: number for number, word in enumerate(words, len(_RESERVED))}
 
     @classmethod
-    def train(cls, sentences: Iterable[str], vocab_size: int, lowercase: bool) -> "WordTokenizer":
-        counts = Counter(word for sentence in sentences for word in _words(sentence, lowercase))
+    def train(
+        cls, sentences: Iterable[str], vocab_size: int, lowercase: bool, keep_spelling: bool = False
+    ) -> "WordTokenizer":
+        counts = Counter(
+            chain.from_iterable(map(cls([], lowercase, keep_spelling)._words, sentences))
+        )
         commonest = sorted(counts, key=lambda word: (-counts[word], word))
-        return cls(commonest[: vocab_size - len(_RESERVED)], lowercase)
+        return cls(commonest[: vocab_size - len(_RESERVED)], lowercase, keep_spelling)
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
         find = self._ids.get
         return [
-            np.array([find(word, _UNKNOWN_ID) for word in _words(text, self.lowercase)], np.int32)
+            np.array([find(word, _UNKNOWN_ID) for word in self._words(text)], np.int32)
             for text in texts
         ]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[Range]]:
-        return self.encode(text), list(_ranges(text))
+        return self.encode(text), list(self._ranges(text))
 
     def decode(self, ids: Sequence[int]) -> str:
         names = [UNKNOWN, *self.words]
@@ -66,21 +74,24 @@ class WordTokenizer(Tokenizer):
 
     def save(self, folder: Path) -> None:
         record = {"kind": "words", "lowercase": self.lowercase, "words": self.words}
-        write_record(folder / RECORD_FILE, record, FORMAT)
-
-
-def _words(text: str, lowercase: bool) -> list[str]:
-    if text.isascii():
-        return _WORD.findall(text.lower() if lowercase else text)
-    found = (text[start:stop].replace("’", "'") for start, stop in _ranges(text))
-    normal = (unicodedata.normalize("NFKC", word) for word in found)
-    return [word.lower() if lowercase else word for word in normal]
-
-
-def _ranges(text: str) -> Iterator[Range]:
-    for match in _WORD.finditer(text):
-        if len(match[0]) > 1 and _HAN.match(match[0]):
-            starts = [match.start() + start for start, _ in chinese_words(match[0])]
-            yield from pairwise([*starts, match.end()])
+        if self.keep_spelling:  # In a format that releases which would ignore it refuse.
+            write_record(folder / RECORD_FILE, record | {"keep_spelling": True}, NEWEST_FORMAT)
         else:
-            yield match.span()
+            write_record(folder / RECORD_FILE, record, FORMAT)
+
+    def _words(self, text: str) -> list[str]:
+        if text.isascii():
+            return _WORD.findall(text.lower() if self.lowercase else text)
+        found = (text[start:stop].replace("’", "'") for start, stop in self._ranges(text))
+        if self.keep_spelling:
+            return [spelling.folded(word, self.lowercase) for word in found]
+        normal = (unicodedata.normalize("NFKC", word) for word in found)
+        return [word.lower() if self.lowercase else word for word in normal]
+
+    def _ranges(self, text: str) -> Iterator[Range]:
+        for match in (_SPELT_WORD if self.keep_spelling else _WORD).finditer(text):
+            if len(match[0]) > 1 and _HAN.match(match[0]):
+                starts = [match.start() + start for start, _ in chinese_words(match[0])]
+                yield from pairwise([*starts, match.end()])
+            else:
+                yield match.span()

@@ -129,7 +129,7 @@ def test_another_encoding_is_suggested_and_works(tmp_path):
         ("text,label\na,1\nb\n", "line 3: 1 cell"),
         ("text,label\na,1\nb,\n", "line 3: the label is empty"),
         ('text,label\n"a, b",1\n"c,0\nd,1\n', "line 3: a quote is not closed"),
-        ("a good film,1\na bad one,0\n", "needs a header line"),
+        ("a good film,1\na bad one,0\n", "seems to have no header"),
         ("title,body,label\na,b,1\n", r"evals\.mine\.text_columns"),
         ("text,class,category\na,b,1\n", r"evals\.mine\.label_column"),
         ("text,label,Label\na,1,0\n", "two columns are named"),

@@ -9,7 +9,7 @@ import torch
 from lm_ablate import AutoregressiveLM
 from lm_ablate.errors import InputError
 from lm_ablate.evals.batches import epoch_batches
-from lm_ablate.evals.finetune.choice import with_option
+from lm_ablate.evals.data.readers.choice_options import with_option
 from lm_ablate.evals.finetune.heads import BertSpanHead, ClassificationHead
 from lm_ablate.evals.finetune.loop import TaskModule
 from lm_ablate.evals.inputs import Framing, trimmed

@@ -8,13 +8,18 @@ from collections.abc import Iterable, Iterator
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data.examples import Example, Reading
 from lm_ablate.evals.data.groups import sentences_of_phrases, text_id
+from lm_ablate.evals.data.readers import answers
 from lm_ablate.evals.data.readers.rows import Field, Row, Source, given_group, whole_number
 from lm_ablate.evals.options import ClassificationData, TableData
 
 MAX_LABELS = 10_000
 _LABEL_COLUMNS = ("gold_label", "label", "labels", "class", "target", "sentiment", "category")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_SCORE = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
+_FRACTION = re.compile(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?|\d+e-\d+)")
 _ID_COLUMNS = {"", "id", "idx", "index", "unnamed0", "indexlevel0"}
+_TEXT_COLUMNS = ("text", "sentence")
+_UNLABELLED = {"unsup", "unlabeled", "unlabelled"}
 _PAIR_COLUMNS = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -30,8 +35,15 @@ Labelled = tuple[Example, str, str]  # With its label as written, and its place.
 def read_classification(sources: dict[str, list[Source]], data: ClassificationData) -> Reading:
     key = sources["test"][0].key
     notes: list[str] = []
+    column = Field("label_column", data.label_column, _LABEL_COLUMNS)
+    is_tabular = data.label_column or data.text_columns or data.header is not None
+    in_folders = {
+        split: [] if is_tabular else answers.files_in_label_folders(files, column)
+        for split, files in sources.items()
+    }
     rows = {
-        split: [row for source in files for row in _read(source, data, notes)]
+        split: _from_folders(in_folders[split], files, notes)
+        or [row for source in files for row in _read(source, column, data, notes)]
         for split, files in sources.items()
     }
     skipped = {label_name(label) for label in data.skip_labels}
@@ -43,6 +55,10 @@ def read_classification(sources: dict[str, list[Source]], data: ClassificationDa
         return Reading(splits)  # The caller names the empty one.
 
     first = "train" if "train" in rows else "test"
+    if not data.labels:
+        _refuse_scores(rows[first], key)
+        if any(in_folders.values()):
+            _refuse_unreported_folders(rows, key)
     labels = _number_labels(rows, first, data, key)
     if not data.labels:
         notes += _check_found_labels(rows[first], key)
@@ -61,12 +77,54 @@ def label_name(written: str) -> str:
     return (name.removesuffix(".") or name) if number is None else str(number)
 
 
-def _read(source: Source, data: ClassificationData, notes: list[str]) -> Iterator[Labelled]:
-    column = Field("label_column", data.label_column, _LABEL_COLUMNS)
-    for example, row, name in labelled_texts(source.rows(column), source, column, data, notes):
+def _read(
+    source: Source, column: Field, data: ClassificationData, notes: list[str]
+) -> Iterator[Labelled]:
+    for example, row, name in labelled_texts(
+        labelled_rows(source, column, data), source, column, data, notes
+    ):
         if not (label := label_name(row.text(name))):
             raise row.error("the label is empty.")
+        if label == name and source.path in source.trace.guessed_headers:
+            _refuse_data_as_header(row, label, data, source.key)
         yield example, label, row.place
+
+
+def _refuse_data_as_header(row: Row, label: str, data: TableData, key: str) -> None:
+    """For a label that is spelt like its column. Customary names for the rest clear the doubt."""
+    known = {*_TEXT_COLUMNS, *_ID_COLUMNS, *(name for pair in _PAIR_COLUMNS for name in pair)}
+    if not data.text_columns and known.isdisjoint(row.cells):
+        raise row.error(
+            f"the label '{label}' also stands in the first line, so the file seems to have no "
+            f"header. Set {key}.header=false, and give label_column by position, from 1. If it has "
+            f"one, set {key}.header=true."
+        )
+
+
+def labelled_rows(source: Source, column: Field, data: TableData) -> Iterable[Row]:
+    if source.answers is None:
+        return source.rows(column)
+    texts = data.text_columns or [*_TEXT_COLUMNS, *(pair[0] for pair in _PAIR_COLUMNS)]
+    rows = source.rows_if_any(column) or source.rows_if_any(Field("", None, texts))
+    return answers.with_answers(rows or answers.bare_lines(source, "text"), source, column)
+
+
+def _from_folders(inside: list[Source], files: list[Source], notes: list[str]) -> list[Labelled]:
+    if not inside:
+        return []
+    inside[0].trace.choices.clear()
+    inside[0].trace.choose("Format", "a folder for each label", "a file for each example")
+    if beside := sorted({each.name for each in files} - {each.name for each in inside}):
+        notes.append(
+            f"{len(beside)} file(s) beside the labels' folders are left out, such as {beside[0]}."
+        )
+    labelled = []
+    for source in inside:
+        row = answers.file_as_row(source)
+        group = text_id(text := row.text("text"))
+        example = Example("", [text], group, group, source.subset)
+        labelled.append((example, label_name(row.text("label")), row.place))
+    return labelled
 
 
 def labelled_texts(
@@ -89,6 +147,8 @@ def labelled_texts(
                 )
             shapes.add(shape)
             text_columns = found
+            source.trace.choose("Text", *found)
+            source.trace.choose("Label", label_column)
         texts = [row.text(each) for each in text_columns]
         group = given_group(row, data.group_column, source.key) or text_id(texts[0])
         yield Example("", texts, group, group, subset), row, label_column
@@ -115,7 +175,7 @@ def _text_columns(
         return pairs[0]
     if len(others) == 1:
         return others
-    if not pairs and len(plain := [name for name in others if name in ("text", "sentence")]) == 1:
+    if not pairs and len(plain := [name for name in others if name in _TEXT_COLUMNS]) == 1:
         unread = ", ".join(sorted(set(others) - set(plain)))
         notes.append(f"The text is the column '{plain[0]}'. Not read: {unread}.")
         return plain
@@ -153,6 +213,27 @@ def _number_labels(
             f"task needs from 2 to {MAX_LABELS:,}. Check {key}.label_column."
         )
     return names
+
+
+def _refuse_scores(rows: list[Labelled], key: str) -> None:
+    labels = {label for _, label, _ in rows}
+    fractions = [row for row in rows if _FRACTION.fullmatch(row[1])]
+    if fractions and len(labels) > 2 and all(map(_SCORE.fullmatch, labels)):
+        raise InputError(
+            f"{fractions[0][2]}: '{fractions[0][1]}' and the other {len(labels) - 1:,} labels look "
+            f"like scores on a scale. Set {key}.kind=regression, or if they are classes, list them "
+            f"in {key}.labels."
+        )
+
+
+def _refuse_unreported_folders(rows: dict[str, list[Labelled]], key: str) -> None:
+    reported = {label for _, label, _ in rows["test"]} - _UNLABELLED
+    for _, label, place in (row for each in rows.values() for row in each):
+        if label not in reported:
+            raise InputError(
+                f"{place}: the folder '{label}' seems to be no label of the reported split. Set "
+                f"{key}.skip_labels=[{label}], or list every label in {key}.labels."
+            )
 
 
 def _check_found_labels(rows: list[Labelled], key: str) -> list[str]:

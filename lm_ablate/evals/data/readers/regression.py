@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data.examples import Example, Reading
-from lm_ablate.evals.data.readers.classification import check_texts, labelled_texts
+from lm_ablate.evals.data.readers.classification import check_texts, labelled_rows, labelled_texts
 from lm_ablate.evals.data.readers.rows import Field, Row, Source
 from lm_ablate.evals.options import RegressionData
 from lm_ablate.text.reading.files import is_binary
@@ -22,7 +22,11 @@ def read_regression(sources: dict[str, list[Source]], data: RegressionData) -> R
     placed: dict[str, list[tuple[Example, str]]] = {split: [] for split in sources}
     for split, files in sources.items():
         for source in files:
-            rows = _benchmark_rows(source) if _is_benchmark(source) else source.rows(column)
+            rows = (
+                _benchmark_rows(source)
+                if _is_benchmark(source, data)
+                else labelled_rows(source, column, data)
+            )
             for example, row, name in labelled_texts(rows, source, column, data, notes):
                 example.answers = [repr(row.number(name, "score"))]
                 if not all(example.texts):  # Such as a row of totals, which would sway Pearson.
@@ -37,13 +41,15 @@ def read_regression(sources: dict[str, list[Source]], data: RegressionData) -> R
     return Reading({split: [each for each, _ in rows] for split, rows in placed.items()}, notes)
 
 
-def _is_benchmark(source: Source) -> bool:
-    if is_binary(source.path, source.data.encoding):
+def _is_benchmark(source: Source, data: RegressionData) -> bool:
+    is_told = data.header or data.delimiter or (data.label_column or "").isdecimal()
+    if is_told or is_binary(source.path, data.encoding):
         return False
     return bool(_BENCHMARK_LINE.match(next((ln for _, ln in source.lines() if ln.strip()), "")))
 
 
 def _benchmark_rows(source: Source) -> Iterator[Row]:
+    source.trace.choose("Format", "the STS benchmark's")
     for place, line in source.lines():
         if not line.strip():
             continue

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lm_ablate.errors import InputError
+from lm_ablate.evals.data.readers import headers
 from lm_ablate.evals.data.readers.delimited import DelimitedFile, column_name
 from lm_ablate.evals.data.task_files import subset_in
 from lm_ablate.evals.options import TaskData
@@ -23,6 +24,7 @@ _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 _NOT_SPACE = re.compile(r"\S")
 _NUMBER = re.compile(r"[+-]?\d{1,18}([.,]0*|(\.\d+)?[eE]\+?\d{1,2})?")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_ABOUT_THE_FILE = {"header", "meta", "metadata", "info", "version", "dataset", "split", "format"}
 _REPEATED = object()  # Stands for the cells of two columns with one name.
 
 _name = lru_cache(4096)(column_name)
@@ -121,6 +123,22 @@ class Field:
         return f"no column is named {names}.{remedy}"
 
 
+@dataclass
+class Trace:
+    """What is found while a task's files are read. The dicts are sets that keep their order."""
+
+    notes: dict[str, None] = field(default_factory=dict)
+    choices: dict[str, None] = field(default_factory=dict)
+    mends: set[str] = field(default_factory=set)
+    guessed_headers: set[Path] = field(default_factory=set)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def choose(self, what: str, *choices: str | None) -> None:
+        self.choices[f"{what}: {', '.join(filter(None, choices)) or 'none'}"] = None
+
+
 @dataclass(frozen=True)
 class Source:
     """One of a task's files."""
@@ -129,6 +147,8 @@ class Source:
     name: str  # Within the task's folder.
     key: str  # `evals.NAME`
     data: TaskData
+    answers: Path | None = None  # A file beside it that may hold them.
+    trace: Trace = field(default_factory=Trace, compare=False)
 
     @property
     def subset(self) -> str:
@@ -137,32 +157,57 @@ class Source:
     def lines(self) -> Iterator[tuple[str, str]]:
         """Each without its end, after its place for messages."""
         if is_binary(self.path, self.data.encoding):
-            raise InputError(f"{self.path} is not text.")
+            raise InputError(f"{self.path} is not text{self._if_unmarked}")
         lines = enumerate(read_lines(self.path, self.data.encoding, self.key), 1)
         return ((f"{self.path}, line {number}", line.rstrip("\n")) for number, line in lines)
 
+    @property
+    def _if_unmarked(self) -> str:
+        return f". If it is UTF-16 without a byte-order mark, set {self.key}.encoding=utf-16-le."
+
     def rows(self, anchor: Field) -> Iterator[Row]:
         """A table's header is recognised by the `anchor` column."""
+        if (rows := self.rows_if_any(anchor)) is None:
+            advice = headers.advice(self._file(anchor), anchor.option)
+            raise InputError(f"{self.path}: {anchor.absence(self.key)} {advice}")
+        return rows
+
+    def rows_if_any(self, anchor: Field) -> Iterator[Row] | None:
+        """None if it is no table, or has no such column."""
         if is_parquet(self.path):
+            self.trace.choose("Format", "Parquet")
             return self._parquet_rows()
         if is_binary(self.path, self.data.encoding):
-            raise InputError(f"{self.path} is not text. Save it as CSV, TSV, JSON or Parquet.")
-        lines = partial(read_lines, self.path, self.data.encoding, self.key)
-        first = next(filter(str.strip, lines()), "")
-        if not first:
+            raise InputError(f"{self.path} is not text, nor Parquet{self._if_unmarked}")
+        file = self._file(anchor)
+        if not (first := next(filter(str.strip, file.lines()), "")):
             return iter(())
         if content_suffix(self.path) in (".json", ".jsonl", ".ndjson") or _JSON_START.match(first):
-            return self._json_rows("".join(lines()))
-        table = DelimitedFile.find(self.path, lines, anchor.names)
-        if table is None:
-            raise InputError(
-                f"{self.path} needs a header line, and {anchor.absence(self.key)} "
-                f"The file starts with {first.strip()[:80]!r}."
-            )
+            self.trace.choose("Format", "JSON")
+            return self._json_rows("".join(file.lines()))
+        header = getattr(self.data, "header", None)
+        if (table := headers.table_of(file, anchor.names, header)) is None:
+            return None
+        self._trace(table, is_guess=header is None)
         return (
             Row.paired(f"{self.path}, line {number}", table.header, cells)
-            for number, cells in table.records(self.data.quotes, self.key)
+            for number, cells in table.records(self.data.quotes)
         )
+
+    def _file(self, anchor: Field) -> DelimitedFile:
+        lines = partial(read_lines, self.path, self.data.encoding, self.key)
+        delimiter = getattr(self.data, "delimiter", None) or ""
+        return DelimitedFile(self.path, self.key, lines, delimiter, anchor.given == "2")
+
+    def _trace(self, table: DelimitedFile, is_guess: bool) -> None:
+        header = "a header" if table.header_line else "no header"
+        self.trace.choose("Format", f"a table cut at {table.delimiter!r}", f"with {header}")
+        if count := len(headers.title_lines(table)):
+            self.trace.note(f"{count} line(s) above the header of {self.name} are left out.")
+        if is_guess and table.header_line:
+            self.trace.guessed_headers.add(self.path)
+        elif is_guess:
+            self.trace.mends.add("positions")
 
     def _parquet_rows(self) -> Iterator[Row]:
         try:
@@ -170,7 +215,9 @@ class Source:
             for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
                 yield Row.of(f"{self.path}, row {number}", row)
         except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{self.path} is not a whole Parquet file: {error}") from error
+            raise InputError(
+                f"{self.path} is not a whole Parquet file. It is cut short or damaged: {error}"
+            ) from error
 
     def _json_rows(self, text: str) -> Iterator[Row]:
         """One object after another, whether on a line each or not, or a list of them."""
@@ -187,6 +234,9 @@ class Source:
                 raise InputError(f"{self.path}, line {line}: this JSON is too large.") from error
             if isinstance(value, dict) and isinstance(value.get("data"), list):
                 value = value["data"]
+            elif isinstance(value, dict) and value and value.keys() <= _ABOUT_THE_FILE:
+                self.trace.note(f"Line {line} of {self.name} is about the file, and is left out.")
+                continue
             if isinstance(value, list):
                 for number, item in enumerate(value, 1):
                     yield Row.of(f"{self.path}, item {number}", item)

@@ -3,12 +3,13 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 from lm_ablate.evals.data.examples import Example, Reading
 from lm_ablate.evals.data.groups import text_id
+from lm_ablate.evals.data.readers.answers import with_answers
 from lm_ablate.evals.data.readers.rows import Field, Row, Source, given_group, whole_number
 from lm_ablate.evals.options import SpanData
 from lm_ablate.text.reading.sentences import HAN
@@ -17,6 +18,7 @@ _LEAST_CHINESE_SHARE = 0.2
 _HAN_CHARACTER = re.compile(f"[{HAN}]")
 _PRINTED_ANSWERS = re.compile(r"""\[\]$|\[['"{]|\{['"]""")
 _PRINTED_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s+dtype=[^)]*)?\)(?=, ['\"]|\}$)", re.DOTALL)
+_STARTS = ("answerstart", "start", "startchar", "charstart", "answeroffset", "offset", "begin")
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 Answer = tuple[str, int | None]  # Its text, and where the file says that it starts.
@@ -51,7 +53,8 @@ def _read(source: Source, data: SpanData, faults: Counter[str]) -> Iterator[Exam
     passages = Field("passage_column", data.passage_column, ("context", "passage", "paragraph"))
     questions = Field("question_column", data.question_column, ("question", "query"))
     answers = Field("answer_column", data.answer_column, ("answers", "answer", "answer_text"))
-    for row in chain.from_iterable(map(_questions, source.rows(questions))):
+    rows = chain.from_iterable(map(_questions, source.rows(questions)))
+    for row in with_answers(rows, source, answers):
         passage = row.raw_text(passages.within(row, key))  # Untouched, for the offsets' sake.
         question = row.text(questions.within(row, key))
         if not passage.strip():
@@ -61,9 +64,16 @@ def _read(source: Source, data: SpanData, faults: Counter[str]) -> Iterator[Exam
             raise row.error("there is neither a question nor an answer.")
         group = text_id(passage)
         article = given_group(row, data.group_column, key) or row.optional_text("title") or group
-        example = Example(row.optional_text("id"), [passage, question], group, article)
+        example = Example(
+            row.optional_text("id") or row.optional_text("qid"), [passage, question], group, article
+        )
         example.answers = [text for text, _ in given]
-        example.span = _locate(passage, given, faults)
+        placed = _placed(row, passage, answers, key)
+        example.span = _locate(passage, placed or given, faults)
+        if placed and example.span != _locate(passage, given, Counter()):
+            source.trace.mends.add("offsets")
+        for what, column in (("Passage", passages), ("Question", questions), ("Answer", answers)):
+            source.trace.choose(what, row.first_of(*column.names))
         yield example
 
 
@@ -80,7 +90,38 @@ def _questions(row: Row) -> Iterator[Row]:
     yield row
 
 
-def _answers(row: Row, column: Field, key: str) -> list[Answer]:
+def _placed(row: Row, passage: str, column: Field, key: str) -> list[Answer]:
+    """The answers with positions that the file gives under other names than SQuAD's, if any."""
+    if not row.has("detectedanswers"):
+        usual, placed = _answers(row, column, key), _answers(row, column, key, _STARTS)
+        return placed if placed != usual else []
+    detected, placed = row.value("detectedanswers"), []
+    if isinstance(detected, dict):  # The Hub has lists side by side.
+        detected = [
+            dict(zip(detected, each, strict=False))
+            for each in zip(*detected.values(), strict=False)
+        ]
+    for answer in (Row.of(row.place, each) for each in detected):
+        spans, text = answer.value("charspans"), answer.raw_text("text")
+        try:
+            pairs = (
+                zip(spans["start"], spans["end"], strict=True) if isinstance(spans, dict) else spans
+            )
+            for start, last in pairs:  # MRQA's spans include their end, and may differ in case.
+                found = passage[start : last + 1]
+                placed.append((found if _bare(found) == _bare(text) else text, start))
+        except (TypeError, ValueError, KeyError) as error:
+            raise row.error("'char_spans' must list pairs of positions.") from error
+    return placed
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"\W+", "", text.casefold())
+
+
+def _answers(
+    row: Row, column: Field, key: str, starts: Sequence[str] = _STARTS[:1]
+) -> list[Answer]:
     flag = row.optional_text("isimpossible").casefold()
     if flag and flag not in _TRUTH:
         raise row.error(f"is_impossible is '{flag}'; it must be true or false.")
@@ -92,7 +133,7 @@ def _answers(row: Row, column: Field, key: str) -> list[Answer]:
     if name == "answers" and isinstance(value, str) and _PRINTED_ANSWERS.match(value):
         value = _parse_printed(row, value)
     answers = []
-    for text, start in _pairs(row, value):
+    for text, start in _pairs(row, value, starts):
         text = row.as_text(text, name)
         offset = None if start is None else whole_number(str(start))
         if text.strip():
@@ -103,13 +144,13 @@ def _answers(row: Row, column: Field, key: str) -> list[Answer]:
     return answers
 
 
-def _pairs(row: Row, value: Any) -> Iterator[tuple[Any, Any]]:
+def _pairs(row: Row, value: Any, names: Sequence[str]) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, list):
         for item in value:
-            yield from _pairs(row, item)
+            yield from _pairs(row, item, names)
     elif isinstance(value, dict):
         answer = Row.of(row.place, value)
-        texts, starts = answer.value("text"), answer.cells.get("answerstart")
+        texts, starts = answer.value("text"), answer.cells.get(answer.first_of(*names) or names[0])
         if not isinstance(texts, list):
             yield texts, starts
         elif starts is None or (isinstance(starts, list) and len(starts) == len(texts)):
@@ -117,7 +158,7 @@ def _pairs(row: Row, value: Any) -> Iterator[tuple[Any, Any]]:
         else:
             raise row.error("the answers' 'text' and 'answer_start' differ in length.")
     else:
-        yield value, row.cells.get("answerstart")
+        yield value, row.cells.get(row.first_of(*names) or names[0])
 
 
 def _parse_printed(row: Row, cell: str) -> Any:

@@ -67,6 +67,7 @@ def _read(source: Source, data: TaggingData) -> list[Example]:
                 f"{cells[word - 1]!r} and {cells[tag - 1]!r}. Mend it, or set "
                 f"{source.key}.tag_column."
             )
+    source.trace.choose("Columns", f"the word in {word}", f"the tag in {tag}")
     return [_example(sentence, each, word, tag) for sentence, each in sentences]
 
 

@@ -1,0 +1,123 @@
+"""A question's options, however a file lists them, and how one is put into its question."""
+
+import ast
+import json
+import re
+import string
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from lm_ablate.evals.data.readers.rows import Field, Row
+
+LETTERS = string.ascii_uppercase
+_LISTS = ("options", "choices", "endings", "candidates", "mc1targets")
+_STEMS = ("answer|option|choice|ending|", "sol|solution|opt|op|hyp")  # The second only if need be.
+_ALNUM = "0-9A-Za-z\u00c0-\u052f"
+# The first two are text: an underscore inside a word, and a name such as `__init__`.
+_UNDERSCORES = re.compile(rf"(?<=[{_ALNUM}])_(?=[{_ALNUM}{{])|\b__[A-Za-z]+__\b|(_+)")
+
+
+@dataclass
+class Options:
+    texts: list[str]
+    columns: list[str]
+    marks: list[str] = field(default_factory=list)  # Their own labels, by which an answer may go.
+    right: int | None = None  # If one is flagged as such.
+
+    def without_letters(self) -> list[str]:
+        """`A)10` and `B)18` are 10 and 18, if all are lettered in order."""
+        found = [
+            re.fullmatch(rf"(?i:[(（]?{letter}[)）、．]|{letter}[.:] )\s*(.+)", text)
+            for letter, text in zip(LETTERS, self.texts, strict=False)
+        ]
+        texts = [match[1] for match in found if match]
+        return texts if len(texts) == len(self.texts) else self.texts
+
+
+def options_of(row: Row, given: list[str], others: Collection[str | None], key: str) -> Options:
+    """`others` are the columns that hold something else."""
+    columns = [Field("option_columns", name, ()).within(row, key) for name in given]
+    if len(columns := columns or _columns(row, others, key)) == 1:
+        return _listed(row, columns[0])
+    texts = [row.optional_text(column) for column in columns]
+    while texts and not texts[-1]:  # This question has fewer than others.
+        texts.pop()
+    return Options(texts, columns)
+
+
+def _columns(row: Row, others: Collection[str | None], key: str) -> list[str]:
+    if listing := row.first_of(*_LISTS[:3]):
+        return [listing]
+    names = [name for name in row.cells if name not in others]
+    if all(map(str.isdecimal, row.cells)):  # It has no header.
+        return names
+    for stems in _STEMS:
+        families: dict[str, dict[int, str]] = {}
+        for match in filter(None, (re.fullmatch(rf"({stems})(\d+|[a-z])", n) for n in names)):
+            stem, mark = match.groups()
+            families.setdefault(stem, {})[int(mark) if mark.isdigit() else ord(mark)] = match[0]
+        runs = [
+            [family[number] for number in sorted(family)]
+            for family in families.values()
+            if min(family) in (0, 1, ord("a")) and 0 < max(family) - min(family) == len(family) - 1
+        ]
+        if runs:
+            break
+    runs = runs or [[name] for name in (*_LISTS, "answers") if name in names]
+    if len(runs) != 1:
+        raise row.error(
+            f"it is unclear which columns hold the options. Set {key}.option_columns. "
+            f"The columns are: {', '.join(row.cells)}."
+        )
+    return runs[0]
+
+
+def _listed(row: Row, column: str) -> Options:
+    value = row.value(column)
+    for parse in (json.loads, ast.literal_eval):  # The second for a list as pandas prints it.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(value) if isinstance(value, str) else value
+    if isinstance(value, dict):
+        value = _one_by_one(value)
+    if not isinstance(value, list):
+        raise row.error(f"'{column}' must be a list, or in a table a list in JSON.")
+    if not (value and all(isinstance(each, dict) for each in value)):
+        return Options([" ".join(row.as_text(each, column).split()) for each in value], [column])
+    items = [Row.of(f"{row.place}, option {n}", each) for n, each in enumerate(value, 1)]
+    text = Field("", None, ("text", "value", "option", "choice", "answer", "content"))
+    texts = [item.text(text.within(item, "")) for item in items]
+    marks = [item.optional_text("label", "labels", "key", "id").casefold() for item in items]
+    flags = [item.optional_text("iscorrect", "correct").casefold() for item in items]
+    flags = marks if sorted(marks) == ["0"] * (len(marks) - 1) + ["1"] else flags
+    right = [n for n, flag in enumerate(flags) if flag in ("1", "true")]
+    is_marked = all(marks) and len(set(marks)) == len(marks)
+    return Options(texts, [column], marks * is_marked, right[0] if len(right) == 1 else None)
+
+
+def _one_by_one(options: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """From lists side by side, as the Hub has them, or from each label to its text."""
+    if not (lists := {k: v for k, v in options.items() if isinstance(v, list)}):
+        return [
+            {"label": label, "text": text} for label, text in options.items() if text is not None
+        ]
+    if len({len(each) for each in lists.values()}) > 1:
+        return None
+    names = ["text" if name in _LISTS else name for name in lists]
+    return [dict(zip(names, each, strict=True)) for each in zip(*lists.values(), strict=True)]
+
+
+def with_option(question: str, option: str) -> str:
+    """The option fills the question's blanks, or follows it if there are none."""
+    has_blank = any(_UNDERSCORES.findall(question))
+    filled = _UNDERSCORES.sub(lambda match: option if match[1] else match[0], question)
+    return " ".join((filled if has_blank else f"{question} {option}").split())
+
+
+def has_underscores_as_text(question: str) -> bool:
+    return not all(_UNDERSCORES.findall(question))
+
+
+def option_names(count: int) -> list[str]:
+    return list(LETTERS) if count <= len(LETTERS) else [str(n + 1) for n in range(count)]

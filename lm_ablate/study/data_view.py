@@ -1,0 +1,213 @@
+"""`data`: how a study's corpus and tasks are read."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from lm_ablate.config.study import Arm, Study
+from lm_ablate.errors import InputError, noted_in, raise_problems
+from lm_ablate.evals.data.examples import Example, Reading
+from lm_ablate.evals.data.readers.choice_options import with_option
+from lm_ablate.evals.data.tasks import read_task
+from lm_ablate.evals.options import TEXT_READING, keys_named_for
+from lm_ablate.plan.inputs import InputPlan, reading_of
+from lm_ablate.plan.stage import StageFolder
+from lm_ablate.plan.surveys import fit_warnings
+from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
+from lm_ablate.text.reading.files import find_files
+from lm_ablate.text.reading.sentences import chinese_sentences
+from lm_ablate.text.reading.shards import Documents, in_parallel, shards_of
+from lm_ablate.text.reading.sources import TASK_FILES
+from lm_ablate.text.reading.survey import survey, with_mends
+from lm_ablate.text.tokenizers.own import read_tokenizer
+
+Found = dict[str, Any]
+
+_MOST_CHARS = 200_000_000  # A few seconds' worth.
+_DOCUMENTS, _SENTENCES, _EXAMPLES, _SHOWN_CHARS, _SHOWN_LABELS = 3, 8, 5, 200, 20
+_NOT_FETCHED = {"notes": ["It is still to be fetched. `lm-ablate run` does that."]}
+
+
+def with_evals_named(study: Study, settings: list[str]) -> str | None:
+    """A setting for `evals` that adds those whose files are given on the command line."""
+    named = (re.match(r"\+*evals\.([\w-]+)\.(path|kind)=", word) for word in settings)
+    more = [match[1] for match in named if match and match[1] not in study.evals]
+    listed = [name for name in study.evals if name != "heldout"]
+    return f"evals=[{','.join(dict.fromkeys(listed + more))}]" if more else None
+
+
+def read_data(study: Study) -> Found:
+    """Where arms differ in their files, the later ones' stand under the arm's name."""
+    plan = InputPlan(study)
+    problems: list[str] = []
+    seen: Counter[str] = Counter()
+    found: Found = {"corpus": None, "evals": {}, "other_corpora": {}}
+
+    def is_new(*what: Any) -> bool:
+        seen[repr(what)] += 1
+        return seen[repr(what)] == 1
+
+    for arm in study.arms:
+        source = [arm.settings.get(f"corpus.{key}") for key in ("path", "dataset", "builtin")]
+        if any(source) and is_new(source, reading_of(arm), arm.settings.get("tokenizer.path")):
+            with noted_in(problems):
+                if found["corpus"] is None:
+                    found["corpus"] = _corpus(plan, arm)
+                else:
+                    found["other_corpora"][arm.name] = _corpus(plan, arm)
+        for name in arm.evals:
+            with noted_in(problems):
+                if (keys := _reading_keys(arm, name)) and is_new(name, keys):
+                    title = f"{name} ({arm.name})" if name in found["evals"] else name
+                    found["evals"][title] = _eval(plan, arm, name, keys)
+    raise_problems(problems)
+    if not (found["corpus"] or found["evals"]):
+        raise InputError("There is nothing to read. Set corpus.path, or evals.NAME.path.")
+    return found
+
+
+def _reading_keys(arm: Arm, name: str) -> Found:
+    kind, options = arm.kind_of(name), arm.section(f"evals.{name}")
+    if kind.reads == "files":
+        return {each.name: options[each.name] for each in fields(kind.data)}
+    return {key: options[key] for key in ("path", *TEXT_READING)} if options.get("path") else {}
+
+
+def _corpus(plan: InputPlan, arm: Arm) -> Found:
+    if not (paths := arm.settings["corpus.path"]):
+        corpus = plan.corpus_at_hand(arm)
+        return _text(corpus, "corpus", is_mended=False) if corpus else _NOT_FETCHED
+    files = find_corpus_files(paths, arm.settings["corpus.encoding"])
+    if sum(file.stat().st_size for file in files) < _MOST_CHARS:  # In the order that a run has.
+        files.sort(key=plan.fingerprints.of)
+    found = _text(Corpus(files, **reading_of(arm)), "corpus")
+    if skipped := sorted(file.name for file in set(find_files(paths, "")) - set(files)):
+        found["notes"].append(
+            f"{len(skipped)} empty or binary file(s) are left out, such as {skipped[0]}."
+        )
+    if path := arm.settings.get("tokenizer.path"):
+        tokenizer, corpus = read_tokenizer(Path(path)), Corpus(files, **reading_of(arm))
+        pieces, sentence = tokenizer.pieces(), found["samples"][0][0]
+        found["pieces"] = [pieces[number] for number in tokenizer.encode(sentence)]
+        found["notes"] += fit_warnings(plan.fingerprints, corpus, list(map(str, files)), Path(path))
+    return found
+
+
+def _text(corpus: Corpus, key: str, is_mended: bool = True) -> Found:
+    seen = survey(corpus, key)
+    corpus = with_mends(corpus, seen.mends * is_mended)
+    totals: Counter[str] = Counter()
+    samples: list[list[str]] = []
+    notes = list(seen.warnings)
+    for counts, first in in_parallel(_count, shards_of(corpus), 2):
+        totals, samples = totals + counts, (samples + first)[:_DOCUMENTS]
+        if totals["characters"] > _MOST_CHARS:
+            notes.append(f"The counts are of its first {totals['characters']:,} characters.")
+            break
+    choices = [f"Format: {name}, in {count:,} file(s)" for name, count in seen.formats.items()]
+    choices += [f"Sentences: {corpus.sentences}"]
+    return dict(totals) | {"choices": choices, "notes": notes, "samples": samples}
+
+
+def _count(documents: Documents) -> tuple[Counter[str], list[list[str]]]:
+    counts: Counter[str] = Counter()
+    samples = []
+    for document in documents:
+        sentences = [p for s in document for p in ([s] if s.isascii() else chinese_sentences(s))]
+        counts.update(documents=1, sentences=len(sentences), characters=sum(map(len, document)))
+        samples += [sentences[:_SENTENCES]] * (len(samples) < _DOCUMENTS)
+    return counts, samples
+
+
+def _eval(plan: InputPlan, arm: Arm, name: str, keys: Found) -> Found:
+    kind, owner = arm.kind_of(name), f"evals.{name}"
+    if kind.reads != "files":
+        files = find_corpus_files([keys.pop("path")], keys["encoding"], owner)
+        with keys_named_for(owner):
+            text = _text(Corpus(files, **keys), owner)
+        return text | {"train": 0, "test": text["documents"], "labels": []}
+    data, label = kind.data(**keys), arm.settings[f"{owner}.kind"]
+    if not data.path:
+        fetched = plan.stages[plan.task(arm, name)["task"]].parents["files"]
+        if not StageFolder(plan.study.runs, fetched).is_done:
+            return _NOT_FETCHED
+        data = replace(data, path=str(plan.study.runs / fetched / TASK_FILES))
+    reading = read_task(name, label, data, kind)
+    labels = reading.facts.get("labels", [])
+    every = list(chain.from_iterable(reading.splits.values()))
+    counts = Counter(
+        labels[each.label]
+        for each in reading.splits.get("train", every)
+        if labels and each.label >= 0
+    )
+    if label == "probe":
+        labels = sorted({answer for each in every for answer in each.answers})
+    return {split: len(reading.splits.get(split, ())) for split in ("train", "test")} | {
+        "labels": labels,
+        "label_counts": dict(counts),
+        "choices": reading.choices,
+        "notes": list(dict.fromkeys(reading.notes)),
+        "samples": [
+            {"split": split, "id": each.id} | _as_the_model_gets_it(each, label, reading)
+            for split, examples in reading.splits.items()
+            for each in examples[:_EXAMPLES]
+        ],
+    }
+
+
+def _as_the_model_gets_it(example: Example, kind: str, reading: Reading) -> Found:
+    texts = example.texts
+    if kind == "choice":
+        filled = [with_option(texts[1], option) for option in texts[2:]]
+        return {"passage": texts[0], "options": filled, "label": example.label}
+    if kind == "span":
+        cut = texts[0][slice(*example.span)] if example.span else None
+        return {"texts": texts, "span": example.span, "target": cut, "answers": example.answers}
+    if kind == "regression":
+        return {"texts": texts, "label": float(example.answers[0])}
+    if kind == "classification":
+        return {"texts": texts, "label": reading.facts["labels"][example.label]}
+    return {"texts": texts} | ({"answers": example.answers} if example.answers else {})
+
+
+def as_text(found: Found) -> str:
+    parts = {"corpus": found["corpus"]} | {
+        f"corpus ({k})": v for k, v in found["other_corpora"].items()
+    }
+    parts |= {f"evals.{name}": each for name, each in found["evals"].items()}
+    return "\n\n".join("\n".join(_lines(name, each)) for name, each in parts.items() if each)
+
+
+def _lines(name: str, found: Found) -> Iterator[str]:
+    units = {"documents": "documents", "sentences": "sentences", "characters": "characters"}
+    units = units if "documents" in found else {"train": "to train on", "test": "to report"}
+    yield f"{name}: " + ", ".join(f"{found[k]:,} {unit}" for k, unit in units.items() if k in found)
+    if labels := found.get("labels"):
+        counts = found["label_counts"]
+        shown = [f"{each!r}" + f" ({counts.get(each, 0):,})" * bool(counts) for each in labels]
+        more = f", and {len(shown) - _SHOWN_LABELS:,} more" * (len(shown) > _SHOWN_LABELS)
+        yield f"  Labels: {', '.join(shown[:_SHOWN_LABELS])}{more}"
+    for line in (*found.get("choices", ()), *found["notes"]):
+        yield "  " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    for number, sample in enumerate(found.get("samples", ())[:: 2 if "labels" in found else 1], 1):
+        yield f"  Sample {number}"
+        named = sample.items() if isinstance(sample, dict) else [("sentence", sample)]
+        for key, value in named:
+            values = value if key in ("texts", "options", "sentence") else [value]
+            yield from (
+                f"    {key.removesuffix('s') if values is value else key}: {_short(each)}"
+                for each in values
+                if each != ""
+            )
+    if "pieces" in found:
+        yield f"  The first sentence in pieces: {_short(found['pieces'])}"
+
+
+def _short(value: Any) -> str:
+    """Quoted, so that no text can steer the terminal."""
+    text = repr(value)
+    return text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}…"

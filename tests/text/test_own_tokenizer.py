@@ -1,0 +1,91 @@
+"""Users' tokenizer files, and folding that agrees from training to export."""
+
+import random
+
+import pytest
+import tokenizers
+import transformers
+
+from lm_ablate import InputError
+from lm_ablate.hf.tokenizer_export import their_tokenizer
+from lm_ablate.text.tokenizers.own import misfit_warning, read_tokenizer
+from lm_ablate.text.tokenizers.training import train_tokenizer
+from lm_ablate.text.units import PhraseList
+from tests.support import make_documents
+
+PIECES = [
+    "[PAD]",
+    "[unused0]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    ".",
+    "the",
+    "cafe",
+    "##s",
+    "北",
+]
+TEXT = "The cafés. 北京 the"
+
+
+@pytest.mark.parametrize("more", [[], ["The", "café"]])
+def test_a_vocab_txt_gives_berts_ids(tmp_path, more):
+    (clean := tmp_path / "clean.txt").write_text("\n".join(PIECES + more), "utf-8")
+    (saved := tmp_path / "vocab.txt").write_text("\r\n".join([*PIECES, *more, ""]), "utf-8-sig")
+    theirs = tokenizers.BertWordPieceTokenizer(str(clean), lowercase=not more)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    for ours in map(read_tokenizer, (saved, tmp_path / "tokenizer.json")):
+        assert ours.encode(TEXT) == theirs.encode(TEXT, add_special_tokens=False).ids
+        assert (ours.specials.pad, ours.specials.mask, ours.vocab_size) == (
+            0,
+            5,
+            len(PIECES + more),
+        )
+        assert 5 not in ours.encode("[MASK]")
+
+
+def test_a_tokenizer_json_without_specials_keeps_its_ids(tmp_path):
+    theirs = tokenizers.ByteLevelBPETokenizer()
+    theirs.train_from_iterator(map(" ".join, make_documents(5)), 300, show_progress=False)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ours = read_tokenizer(tmp_path / "tokenizer.json")
+    assert ours.encode(TEXT) == theirs.encode(TEXT).ids and ours.specials.pad == 300
+    assert "bytes" in misfit_warning(ours, ["我喜欢北京。"], "it")
+    assert misfit_warning(ours, make_documents(1)[0], "it") is None
+
+
+def test_a_tokenizer_that_is_cut_short_anywhere_is_called_that(tmp_path):
+    model = train_tokenizer(make_documents(20), 330).model
+    for size in [*range(60), *range(60, len(model), 9001)]:
+        (tmp_path / "m.model").write_bytes(model[:size])
+        with pytest.raises(InputError, match=r"tokenizer\.path: .*cut short"):
+            read_tokenizer(tmp_path / "m.model")
+    (tmp_path / "t.json").write_text('{"version": "1.0", "mod')
+    with pytest.raises(InputError, match="cut short"):
+        read_tokenizer(tmp_path / "t.json")
+
+
+@pytest.mark.parametrize(("algorithm", "keep_spelling"), [("unigram", False), ("bpe", True)])
+def test_an_export_gives_our_ids_for_marks_in_any_order(algorithm, keep_spelling):
+    letters = "aeoEIJİêǰ αΑωカｶﾊक़क가가ㄱㅏدباאＡ"
+    marks = "\u0301\u0302\u0307\u0323\u030c\u0345\u064e\u0651\u0653"
+    marks += "\u05bc\u093c\u094dﾞ\u3099\u11a8\u200c\u200d"
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(letters + marks, k=rng.randint(1, 7))) for _ in range(3000)]
+    ours = train_tokenizer([texts[:300]], 400, algorithm, keep_spelling=keep_spelling)
+    theirs = their_tokenizer(transformers, ours, None)
+    found = theirs(texts, add_special_tokens=False)["input_ids"]
+    assert not [
+        ascii(t)
+        for t, ids in zip(texts, found, strict=True)
+        if ours.decode(ids) != ours.decode(ours.encode(t))
+    ]
+    assert theirs.encode("د\u0651\u064e", add_special_tokens=False) == ours.encode("د\u0651\u064e")
+
+
+def test_phrases_and_words_fold_as_the_tokenizer_does():
+    listed = PhraseList(["inci ile ipek", "cafe\u0301 noir", "क"], keep_spelling=True)
+    assert list(listed.find("İnci ile İpek, Café Noir, किताब")) == [(0, 13), (15, 24)]
+    words = train_tokenizer([["किताब पढ़ो"]], 320, "word", keep_spelling=True)
+    assert len(words.encode("किताब पढ़ो")) == 2

@@ -47,6 +47,11 @@ class Shape:
     def dropout(self) -> float:
         return 0.0 if self.backbone else DROPOUT
 
+    @property
+    def is_large(self) -> bool:
+        """Then the peer's two forms would not fit in a laptop's memory together."""
+        return self.layers * self.width**2 > 10**6
+
 
 SHAPES = {
     "narrow": Shape(4, 128, 2, 128, 16, 4096, 64, rounds=11, steps=4),

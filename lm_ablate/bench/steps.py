@@ -11,7 +11,7 @@ import torch
 
 from lm_ablate.bench.cases import Case, Shape, our_data, our_model, train_ours, write_random_text
 from lm_ablate.bench.peer import peer_model, train_peer
-from lm_ablate.bench.turns import Turns, Work, best_peer, peers_of, require, time_in_turns
+from lm_ablate.bench.turns import Turns, best_peer, peers_of, require, time_in_turns
 from lm_ablate.training.cost import cost_of
 from lm_ablate.training.machine import large_products, product_flops
 
@@ -58,12 +58,17 @@ def _compare(case: Case, compiles: bool) -> dict[str, Any]:
     flops = cost_of(outline).flops
 
     products = large_products(case.device, case.precision)
-    rivals: dict[str, Work] = {"ours": partial(train_ours, case)}
-    rivals |= peers_of(partial(train_peer, case), compiles)
-    rivals |= {name: partial(_repeat, multiply) for name, multiply in products.items()}
+    peers = peers_of(partial(train_peer, case), compiles)
+    others = {name: partial(_repeat, multiply) for name, multiply in products.items()}
     turns = replace(turns_of(case.shape), threads=case.threads, device=case.device)
-    timings = time_in_turns(rivals, turns)
-    ours, (mode, peer) = require(timings["ours"]), best_peer(timings)
+    groups = [{n: w} for n, w in peers.items()] if case.shape.is_large else [peers]
+    sittings = [
+        time_in_turns({"ours": partial(train_ours, case)} | group | others, turns)
+        for group in groups
+    ]
+    mode, peer = best_peer({name: each for found in sittings for name, each in found.items()})
+    timings = next(found for found in sittings if mode in found)
+    ours = require(timings["ours"])
 
     tokens = case.shape.batch * case.shape.length
     rates = {n: product_flops(case.device) / min(require(timings[n]).seconds) for n in products}

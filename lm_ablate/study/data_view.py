@@ -115,7 +115,7 @@ def _text(corpus: Corpus, key: str, is_mended: bool = True) -> Found:
 
 def _count(documents: Documents) -> tuple[Counter[str], list[list[str]]]:
     counts: Counter[str] = Counter()
-    samples = []
+    samples: list[list[str]] = []
     for document in documents:
         sentences = [p for s in document for p in ([s] if s.isascii() else chinese_sentences(s))]
         counts.update(documents=1, sentences=len(sentences), characters=sum(map(len, document)))

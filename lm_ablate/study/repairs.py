@@ -29,7 +29,7 @@ def repair(
         for earlier in stage.runtime.get("earlier", ()):
             if any(soundness.changed_loads(runs / earlier, known)) and earlier != path:
                 _set_aside(runs / earlier, runs)
-        changed = stage.classes and next(soundness.changed_loads(runs / path, known), None)
+        changed = next(soundness.changed_loads(runs / path, known), None) if stage.classes else None
         if changed and not is_locked(runs / path):
             redo(stage, runs / path, f"{changed}, which its code read, has changed")
             for child in list(_built_on(path, runs)):

@@ -114,9 +114,10 @@ def _trace_columns(
     options: list[str],
     answer: str | None,
 ) -> None:
-    columns = {"Passage": [passage], "Question": [question], "Options": options, "Answer": [answer]}
-    for what, names in columns.items():
-        source.trace.choose(what, *names)
+    source.trace.choose("Passage", passage)
+    source.trace.choose("Question", question)
+    source.trace.choose("Options", *options)
+    source.trace.choose("Answer", answer)
     unread = [n for n in row.cells if n not in ("", "id", question, answer, *options)]
     if unread and not passage:
         source.trace.note(

@@ -146,7 +146,7 @@ class DelimitedFile:
             lines, delimiter = (line.replace(self.delimiter, "\x1f") for line in lines), "\x1f"
         if is_quoted:  # Spaces after the last closing quote would make the strict reader fail.
             lines = (re.sub(r'(?<=") +$', "", line) for line in lines)
-        quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_quoted, strict=strict
         )

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -107,10 +108,8 @@ def data(options: argparse.Namespace) -> int:
     from lm_ablate.study import data_view
 
     name, settings = _split(options.words)
-    study = resolve_study(name, settings, options.config_dir, needs_text=False)
-    if evals := data_view.with_evals_named(study, settings):
-        study = resolve_study(name, [*settings, evals], options.config_dir, needs_text=False)
-    found = data_view.read_data(study)
+    resolve = partial(resolve_study, name, config_dir=options.config_dir, needs_text=False)
+    found = data_view.read_data(data_view.with_named_evals(resolve, settings))
     print(
         json.dumps(found, ensure_ascii=False, indent=1)
         if options.json

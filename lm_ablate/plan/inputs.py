@@ -121,6 +121,18 @@ class InputPlan:
         labels = [each.label for each in arm.inherited]
         return self._once(("pretrained", name, labels), make)
 
+    def may_import_wordpiece(self, arm: Arm) -> bool:
+        """A model on the Hub cannot be looked into yet."""
+
+        def look() -> bool:
+            folder = Path(name)
+            if (definition := folder / "tokenizer.json").is_file():
+                return b'"WordPiece"' in definition.read_bytes()
+            return (folder / "vocab.txt").exists() or not folder.is_dir()
+
+        name = arm.settings["pretrained"]
+        return bool(name) and self._once(("wordpiece", name), look)
+
     def _text_files(self, arm: Arm, owner: str, patterns: list[str]) -> Source:
         files = find_corpus_files(patterns, arm.settings[f"{owner}.encoding"], owner)
         # In order of content, so that renaming or moving files reruns nothing.

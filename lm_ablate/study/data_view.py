@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
@@ -32,12 +32,18 @@ _DOCUMENTS, _SENTENCES, _EXAMPLES, _SHOWN_CHARS, _SHOWN_LABELS = 3, 8, 5, 200, 2
 _NOT_FETCHED = {"notes": ["It is still to be fetched. `lm-ablate run` does that."]}
 
 
-def with_evals_named(study: Study, settings: list[str]) -> str | None:
-    """A setting for `evals` that adds those whose files are given on the command line."""
-    named = (re.match(r"\+*evals\.([\w-]+)\.(path|kind)=", word) for word in settings)
-    more = [match[1] for match in named if match and match[1] not in study.evals]
-    listed = [name for name in study.evals if name != "heldout"]
-    return f"evals=[{','.join(dict.fromkeys(listed + more))}]" if more else None
+def with_named_evals(resolve: Callable[[list[str]], Study], settings: list[str]) -> Study:
+    """The study, with those evals added whose files are given on the command line."""
+    found = (re.match(r"\+*evals\.([\w-]+)\.(path|kind)=", word) for word in settings)
+    if not (named := [match[1] for match in found if match]):
+        return resolve(settings)
+    # An eval's own keys are unknown until it is listed.
+    theirs = tuple(f"evals.{name}." for name in named)
+    without = resolve([word for word in settings if not word.lstrip("+").startswith(theirs)])
+    listed = [name for name in without.evals if name != "heldout"]
+    if set(named) <= set(without.evals):
+        return resolve(settings)
+    return resolve([*settings, f"evals=[{','.join(dict.fromkeys(listed + named))}]"])
 
 
 def read_data(study: Study) -> Found:

@@ -65,3 +65,9 @@ def test_a_users_added_word_keeps_its_id():
     theirs.add_tokens(["zebra"])
     ours = HuggingFaceTokenizer.from_transformers(theirs, len(theirs))
     assert ours.encode("a zebra") == theirs.encode("a zebra", add_special_tokens=False)
+
+
+def test_the_unknown_token_is_known_as_such():
+    theirs = their_tokenizer("bert")
+    ours = HuggingFaceTokenizer.from_transformers(theirs, len(theirs))
+    assert ours.encode("☃") == ours.unknown_ids() == [theirs.unk_token_id]

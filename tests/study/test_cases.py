@@ -7,6 +7,7 @@ import pytest
 
 from lm_ablate.text.encoding import SENTENCE_START, WORD_START
 from lm_ablate.text.store import TokenStore
+from tests.hf.models import save_checkpoint
 
 HEADLESS = "".join(f"the {n}th ferry {'is late' * (n % 2)}\t{n % 3}\n" for n in range(12))
 LINES = (
@@ -145,3 +146,22 @@ def test_questions_without_a_passage_train_and_follow_their_file_of_answers(here
         float(here.scores()["a", 0, "t", "accuracy"]) == 100 - before
         and len(here.done("eval")) == 2
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "is_redone"), [("BertForMaskedLM", True), ("GPT2LMHeadModel", False)]
+)
+def test_scores_that_took_unk_for_a_word_are_made_again(here, model, is_redone):
+    def as_released():
+        from lm_ablate.plan import graph
+
+        graph.mended = lambda _: {}
+
+    save_checkpoint(model, here.folder / "theirs")
+    here.write("t/test.jsonl", '{"text": "the cat sees ☃"}\n{"text": "the cat sees the dog"}\n')
+    words = ["pretrained=theirs", "train.tokens=0", "evals=[lambada]", "evals.lambada.path=t"]
+    words += ["scale=smoke", "corpus.path=text.jsonl"]
+    here.run("run", *words, before=as_released)
+    before = len(here.done())
+    assert ("[UNK] used to count" in here.run("run", *words).errors) == is_redone
+    assert len(here.done()) == before + is_redone

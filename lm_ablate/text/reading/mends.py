@@ -19,6 +19,7 @@ REASONS = {
     "underscores": "an underscore inside a word used to be taken for a blank",
     "options": "the options' letters used to be read as part of them",
     "answers": "its answers are now read from a file of their own",
+    "unknown": "an imported WordPiece vocabulary's [UNK] used to count as a word",
 }
 
 

@@ -64,7 +64,7 @@ class Tokenizer(ABC):
         return self.encode_batch([text])[0].tolist()
 
     def unknown_ids(self) -> list[int]:
-        return [number for number, piece in enumerate(self.pieces()) if piece in (UNKNOWN, "[UNK]")]
+        return [number for number, piece in enumerate(self.pieces()) if piece == UNKNOWN]
 
 
 class SentencePieceTokenizer(Tokenizer):

@@ -77,6 +77,11 @@ class HuggingFaceTokenizer(Tokenizer):
         names = (self._original.id_to_token(i) or "<unused>" for i in range(self.vocab_size))
         return [self._spelling(name) for name in names]
 
+    def unknown_ids(self) -> list[int]:
+        model = json.loads(self.definition)["model"]
+        named = self._original.token_to_id(model.get("unk_token") or "")
+        return [found for found in (named, model.get("unk_id")) if found is not None]
+
     def _spelling(self, name: str) -> str:
         if self._is_byte_level and all(character in _BYTES for character in name):
             data = bytes(_BYTES[character] for character in name)

@@ -23,8 +23,9 @@ typedef struct {
 
 typedef struct { int row, head; } Place;
 
-#define LINE(type, lines, line) \
-    ((type *)(lines).data + at.row * (lines).row_step + at.head * (lines).head_step + (line) * (lines).line_step)
+#define LINE(type, lines, line)                                                                    \
+    ((type *)(lines).data + at.row * (lines).row_step + at.head * (lines).head_step +              \
+     (line) * (lines).line_step)
 #define ALONG(lines, line) ((Factor){LINE(float, lines, line), (lines).line_step, 1})
 #define ACROSS(lines, line) ((Factor){LINE(float, lines, line), 1, (lines).line_step})
 
@@ -74,8 +75,9 @@ typedef struct {
 static int64_t lay_out(const Attention *a, Room *room, float *memory) {
     const int width = ROUNDED_UP(a->width, PANEL);
     room->step = ROUNDED_UP(MOST(a->keys, a->distances), PANEL) + 3 * LANES;
-    float **parts[] = {&room->keys, &room->values, &room->table, &room->for_keys, &room->for_values,
-                       &room->scores, &room->kept, &room->by_distance, &room->asking, &room->packed};
+    float **parts[] = {&room->keys,       &room->values, &room->table, &room->for_keys,
+                       &room->for_values, &room->scores, &room->kept,  &room->by_distance,
+                       &room->asking,     &room->packed};
     int64_t used = 0;
     for (int n = 0; n < 10; n++) {
         *parts[n] = memory ? memory + used : NULL;
@@ -107,13 +109,16 @@ INLINE void weigh(const Attention *a, Place at, Strip strip, int query, float *l
                   const float *by_distance, float *saved) {
     const int keys = strip.keys;
     const float *run = a->terms.table.data ? by_distance + run_of(a, at, strip, query) : NULL;
-    const uint8_t *allowed = a->allowed.data ? LINE(uint8_t, a->allowed, query) + strip.first_key : NULL;
+    const uint8_t *allowed =
+        a->allowed.data ? LINE(uint8_t, a->allowed, query) + strip.first_key : NULL;
     const uint32_t *segments = NULL;
     uint32_t own = 0;
     Vector shift = all(0), top = all(-INFINITY), total = all(0);
     if (a->terms.gap.data) {
-        const float *gap = LINE(float, a->terms.gap, 0), *asked = LINE(float, a->terms.query, query);
-        EACH_VECTOR(j, a->width) shift += load(gap + j, a->width - j) * load(asked + j, a->width - j);
+        const float *gap = LINE(float, a->terms.gap, 0),
+                    *asked = LINE(float, a->terms.query, query);
+        EACH_VECTOR(j, a->width)
+            shift += load(gap + j, a->width - j) * load(asked + j, a->width - j);
         shift = all(sum_of(shift) + gap[a->width]);
         own = *LINE(uint32_t, a->own_segment, query);
         segments = LINE(uint32_t, a->key_segments, 0) + strip.first_key;
@@ -145,17 +150,20 @@ static void attend_head(const Attention *a, Place at, Room room, Panels table) {
     float *saved = a->weights.data ? LINE(float, a->weights, 0) : NULL;
     for (int start = 0; start < a->queries; start += STRIP) {
         const Strip strip = strip_from(a, at, start);
-        multiply(into(room.scores, room.step, 1 / sqrtf(a->width)), strip.size, strip.keys, a->width,
-                 ALONG(terms->query, start), panels_from(keys, strip.first_key, 0));
+        multiply(into(room.scores, room.step, 1 / sqrtf(a->width)), strip.size, strip.keys,
+                 a->width, ALONG(terms->query, start), panels_from(keys, strip.first_key, 0));
         if (terms->table.data)
             multiply(into(room.by_distance, room.step, 1), strip.size, strip.distances, a->width,
-                     asking(a, at, strip, room.asking), panels_from(table, strip.first_distance, 0));
+                     asking(a, at, strip, room.asking),
+                     panels_from(table, strip.first_distance, 0));
         for (int i = 0; i < strip.size; i++) {
-            weigh(a, at, strip, start + i, room.scores + i * room.step, room.by_distance + i * room.step, saved);
+            weigh(a, at, strip, start + i, room.scores + i * room.step,
+                  room.by_distance + i * room.step, saved);
             if (saved) saved += ROUNDED_UP(strip.keys, LANES);
         }
         multiply(into(LINE(float, a->mixed, start), a->mixed.line_step, 1), strip.size, a->width,
-                 strip.keys, (Factor){room.scores, room.step, 1}, panels_from(values, 0, strip.first_key));
+                 strip.keys, (Factor){room.scores, room.step, 1},
+                 panels_from(values, 0, strip.first_key));
     }
 }
 
@@ -172,7 +180,8 @@ INLINE float unweigh(const Attention *a, Place at, Strip strip, int query, float
     }
     const float mean = sum_of(total);
     float *run = a->terms.table.data ? for_distances + run_of(a, at, strip, query) : NULL;
-    const uint32_t *segments = a->terms.gap.data ? LINE(uint32_t, a->key_segments, 0) + strip.first_key : NULL;
+    const uint32_t *segments =
+        a->terms.gap.data ? LINE(uint32_t, a->key_segments, 0) + strip.first_key : NULL;
     const uint32_t own = segments ? *LINE(uint32_t, a->own_segment, query) : 0;
     if (run) {
         EACH_VECTOR(j, run - for_distances) AT(for_distances + j) = all(0);
@@ -188,12 +197,14 @@ INLINE float unweigh(const Attention *a, Place at, Strip strip, int query, float
 }
 
 INLINE void add_line(float *to, const float *from, float scale, int count) {
-    EACH_VECTOR(j, count) store(to + j, load(to + j, count - j) + scale * load(from + j, count - j), count - j);
+    EACH_VECTOR(j, count)
+        store(to + j, load(to + j, count - j) + scale * load(from + j, count - j), count - j);
 }
 
 /* The last three are added to. */
 static void attend_head_backward(const Attention *a, Place at, Room room, Panels table,
-                                 const Terms *out, float *for_offset, float *for_table, float *for_gap) {
+                                 const Terms *out, float *for_offset, float *for_table,
+                                 float *for_gap) {
     const Terms *terms = &a->terms;
     const int width = a->width, half = a->half;
     const float scale = 1 / sqrtf(width), *saved = LINE(float, a->weights, 0);
@@ -209,22 +220,26 @@ static void attend_head_backward(const Attention *a, Place at, Room room, Panels
         const int64_t step = out->query.line_step;
         multiply(into(room.scores, room.step, 1), size, strip.keys, width, ALONG(a->mixed, start),
                  panels_from(values, strip.first_key, 0));
-        for (int i = 0, to = 0; i < size; i++, to += room.step, saved += ROUNDED_UP(strip.keys, LANES))
-            for_shifts[i] = unweigh(a, at, strip, start + i, room.scores + to, room.kept + to, room.by_distance + to, saved);
+        for (int i = 0, to = 0; i < size;
+             i++, to += room.step, saved += ROUNDED_UP(strip.keys, LANES))
+            for_shifts[i] = unweigh(a, at, strip, start + i, room.scores + to, room.kept + to,
+                                    room.by_distance + to, saved);
         multiply(onto(room.for_values + first, width, 1), strip.keys, width, size,
-                 (Factor){room.kept, 1, room.step}, pack(room.packed, ACROSS(a->mixed, start), width, size, half));
-        multiply(onto(room.for_keys + first, width, scale), strip.keys, width, size, transposed(scores),
+                 (Factor){room.kept, 1, room.step},
+                 pack(room.packed, ACROSS(a->mixed, start), width, size, half));
+        multiply(onto(room.for_keys + first, width, scale), strip.keys, width, size,
+                 transposed(scores),
                  pack(room.packed, ACROSS(terms->query, start), width, size, half));
         if (for_table) {
             const Factor asked = transposed(asking(a, at, strip, room.asking));
-            multiply(onto(for_table + strip.first_distance * width, width, 1), strip.distances, width,
-                     size, transposed(spread), pack(room.packed, asked, width, size, half));
+            multiply(onto(for_table + strip.first_distance * width, width, 1), strip.distances,
+                     width, size, transposed(spread), pack(room.packed, asked, width, size, half));
             multiply(into(for_queries, step, 1), size, width, strip.distances, spread,
                      panels_from(table, 0, strip.first_distance));
             for (int i = 0; i < size; i++) add_line(for_offset, for_queries + i * step, 1, width);
         }
-        multiply((for_table ? onto : into)(for_queries, step, scale), size, width, strip.keys, scores,
-                 panels_from(keys, 0, strip.first_key));
+        multiply((for_table ? onto : into)(for_queries, step, scale), size, width, strip.keys,
+                 scores, panels_from(keys, 0, strip.first_key));
         for (int i = 0; for_gap && i < size; i++) {
             add_line(for_queries + i * step, LINE(float, terms->gap, 0), for_shifts[i], width);
             add_line(for_gap, LINE(float, terms->query, start + i), for_shifts[i], width);
@@ -248,15 +263,21 @@ void attend(int threads, const Attention *a, const Terms *gradients, float *memo
             const int group = task / a->heads, first = a->rows * group / a->groups;
             Place at = {group, task % a->heads};
             float *for_offset = NULL, *for_table = NULL, *for_gap = NULL;
-            if (gradients && table.data) for_offset = LINE(float, gradients->offset, 0), for_table = LINE(float, gradients->table, 0);
+            if (gradients && table.data)
+                for_offset = LINE(float, gradients->offset, 0),
+                for_table = LINE(float, gradients->table, 0);
             if (gradients && a->terms.gap.data) for_gap = LINE(float, gradients->gap, 0);
             Panels packed = {0};
             for (at.row = first; at.row < a->rows * (group + 1) / a->groups; at.row++) {
                 if (table.data && (table.row_step || at.row == first))
-                    packed = gradients ? pack(room.table, ACROSS(table, 0), a->width, a->distances, a->half)
-                                       : pack(room.table, ALONG(table, 0), a->distances, a->width, a->half);
+                    packed =
+                        gradients
+                            ? pack(room.table, ACROSS(table, 0), a->width, a->distances, a->half)
+                            : pack(room.table, ALONG(table, 0), a->distances, a->width, a->half);
                 if (gradients && table.row_step) for_table = LINE(float, gradients->table, 0);
-                if (gradients) attend_head_backward(a, at, room, packed, gradients, for_offset, for_table, for_gap);
+                if (gradients)
+                    attend_head_backward(a, at, room, packed, gradients, for_offset, for_table,
+                                         for_gap);
                 else attend_head(a, at, room, packed);
             }
         }

@@ -21,18 +21,22 @@ void gelu(int threads, float *inner, float *slopes, int64_t count, Noise noise) 
         const Vector gate = 1.0f / (1.0f + exponential(power));
         const Vector passed = gate * gains(noise, at), value = x * passed;
         store(inner + at, value, size);
-        if (slopes) store(slopes + at, passed + value * (1.0f - gate) * (linear + 3.0f * cubic * square), size);
+        if (slopes)
+            store(slopes + at, passed + value * (1.0f - gate) * (linear + 3.0f * cubic * square),
+                  size);
     }
 }
 
 /* Multiplies `values` by `factors` if given, and adds up its rows onto `sums`. */
-void sum_rows(int threads, float *sums, float *values, const float *factors, int64_t rows, int width) {
+void sum_rows(int threads, float *sums, float *values, const float *factors, int64_t rows,
+              int width) {
     const int share = ROUNDED_UP((width + threads - 1) / threads, LANES);
     EACH_THREAD for (int first = 0; first < width; first += share) {
         const int count = LEAST(share, width - first);
         for (int64_t at = first; at < rows * width; at += width) EACH_VECTOR(j, count) {
             Vector line = load(values + at + j, count - j);
-            if (factors) store(values + at + j, line *= load(factors + at + j, count - j), count - j);
+            if (factors)
+                store(values + at + j, line *= load(factors + at + j, count - j), count - j);
             store(sums + first + j, load(sums + first + j, count - j) + line, count - j);
         }
     }
@@ -85,7 +89,8 @@ void add_and_norm(int threads, float *states, float *standard, float *shrinks, c
     }
 }
 
-/* `for_values` is null without dropout. `sums` is (threads, 2, width): the gain's and the bias's. */
+/* `for_values` is null without dropout. `sums` is (threads, 2, width): the gain's and the bias's.
+ */
 void add_and_norm_backward(int threads, float *for_residual, float *for_values, float *sums,
                            const float *gradient, const float *standard, const float *shrinks,
                            const float *gain, int64_t rows, int width, Noise noise) {
@@ -96,7 +101,8 @@ void add_and_norm_backward(int threads, float *for_residual, float *for_values, 
             Vector total = all(0), along = all(0);
             EACH_VECTOR(j, width) {
                 const int size = width - j;
-                const Vector given = load(gradient + at + j, size), unit = load(standard + at + j, size);
+                const Vector given = load(gradient + at + j, size),
+                             unit = load(standard + at + j, size);
                 store(for_gain + j, load(for_gain + j, size) + given * unit, size);
                 store(for_bias + j, load(for_bias + j, size) + given, size);
                 total += given * load(gain + j, size);
@@ -124,7 +130,8 @@ void scale_and_clip(int threads, float **arrays, const int64_t *sizes, int count
         for (int64_t at = 0; limit && at < sizes[n]; at += block) {
             const int size = LEAST(block, sizes[n] - at);
             Vector sum = all(0);
-            EACH_VECTOR(j, size) sum += load(arrays[n] + at + j, size - j) * load(arrays[n] + at + j, size - j);
+            EACH_VECTOR(j, size)
+                sum += load(arrays[n] + at + j, size - j) * load(arrays[n] + at + j, size - j);
             squares[n] += sum_of(sum);
         }
     }

@@ -66,7 +66,8 @@ INLINE void pack_across(Panels to, Factor from, int lines, int depth, int half) 
             if (per_word(half) == 2) __builtin_prefetch(source + 17 * from.depth_step);
             Vector words = load(source, lines - line);
             if (half)
-                words = zipped(words, load(source + from.depth_step, at + 1 < depth ? lines - line : 0));
+                words = zipped(words,
+                               load(source + from.depth_step, at + 1 < depth ? lines - line : 0));
             AT(to.data + line / PANEL * to.panel_step + word * PANEL + line % PANEL) = words;
         }
 }
@@ -92,7 +93,8 @@ INLINE int64_t room_for(int lines, int depth) {
 
 static Panels pack(float *room, Factor from, int lines, int depth, int half) {
     Panels to = {room, ROUNDED_UP(words_in(depth, half), LANES) * PANEL, half};
-    if (from.line_step != 1) half ? pack_along(to, from, lines, depth, 1) : pack_along(to, from, lines, depth, 0);
+    if (from.line_step != 1)
+        half ? pack_along(to, from, lines, depth, 1) : pack_along(to, from, lines, depth, 0);
     else half ? pack_across(to, from, lines, depth, 1) : pack_across(to, from, lines, depth, 0);
     return to;
 }
@@ -102,12 +104,14 @@ INLINE void put(Sum sum, Vector sums[ROWS][2], int rows, int columns) {
         if (i >= rows) return;
         const int count = columns - j * LANES;
         Vector value = sums[i][j] * sum.scale;
-        if (sum.addend) value += sum.weight * load(sum.addend + i * sum.addend_step + j * LANES, count);
+        if (sum.addend)
+            value += sum.weight * load(sum.addend + i * sum.addend_step + j * LANES, count);
         store(sum.data + i * sum.step + j * LANES, value, count);
     }
 }
 
-static __attribute__((noinline)) void put_edge(Sum sum, Vector sums[ROWS][2], int rows, int columns) {
+static __attribute__((noinline)) void put_edge(Sum sum, Vector sums[ROWS][2], int rows,
+                                               int columns) {
     put(sum, sums, rows, columns);
 }
 
@@ -160,7 +164,8 @@ static void multiply(Sum sum, int rows, int columns, int depth, Factor left, Pan
                 if (row % PANEL == 0) pack(room, own, LEAST(PANEL, rows - row), part, half);
                 const Factor packed = {room + row % PANEL, 1, PANEL};
                 const int turn = row % PANEL / ROWS;
-                ahead = factor_from(left, row - row % PANEL + PANEL + turn % 2 * LANES, at + turn / 2 * half);
+                ahead = factor_from(left, row - row % PANEL + PANEL + turn % 2 * LANES,
+                                    at + turn / 2 * half);
                 ahead.depth_step *= per_word(half);
                 if (half) tiles(to, count, columns, words, packed, ahead, panels, 1, 1);
                 else tiles(to, count, columns, words, packed, ahead, panels, 0, 1);
@@ -169,7 +174,8 @@ static void multiply(Sum sum, int rows, int columns, int depth, Factor left, Pan
                     const float *line = own.data + LEAST(i, count - 1) * own.line_step;
                     AT(room + i * (WORDS_AT_ONCE + LANES) + word) = words_of(line, word, part, 1);
                 }
-                tiles(to, count, columns, words, (Factor){room, WORDS_AT_ONCE + LANES, 1}, ahead, panels, 1, 1);
+                tiles(to, count, columns, words, (Factor){room, WORDS_AT_ONCE + LANES, 1}, ahead,
+                      panels, 1, 1);
             } else {
                 tiles(to, count, columns, words, own, ahead, panels, 0, 0);
             }
@@ -202,15 +208,18 @@ int product(int threads, const char *described) {
         const int height = by_rows ? LEAST(share, p.rows - row) : p.rows;
         const int last = by_rows ? p.columns : LEAST(first + share, p.columns);
         float *room = rooms + (int64_t)thread * WORDS_PACKED;
-        for (int64_t n = 0, start = 0; n < p.count && height > 0; n++, start += p.rows * p.columns) {
+        for (int64_t n = 0, start = 0; n < p.count && height > 0;
+             n++, start += p.rows * p.columns) {
             const Factor a = {p.left.data + n * p.left.step, p.left.row_step, p.left.column_step};
-            const Factor b = {p.right.data + n * p.right.step, p.right.column_step, p.right.row_step};
+            const Factor b = {p.right.data + n * p.right.step, p.right.column_step,
+                              p.right.row_step};
             Sum whole = {p.out + start, p.columns, p.scale, p.weight, p.addend, 0};
             if (p.addend && !p.is_bias) whole.addend += start, whole.addend_step = p.columns;
             for (int column = first; column < last; column += wide) {
                 const int width = LEAST(wide, last - column);
                 Sum sum = sum_from(whole, row, column);
-                for (int at = 0; at < p.depth; at += most, sum = onto(sum.data, sum.step, p.scale)) {
+                for (int at = 0; at < p.depth;
+                     at += most, sum = onto(sum.data, sum.step, p.scale)) {
                     const int part = LEAST(most, p.depth - at);
                     const Panels panels = pack(room, factor_from(b, column, at), width, part, half);
                     multiply(sum, height, width, part, factor_from(a, row, at), panels);

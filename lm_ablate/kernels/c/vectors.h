@@ -42,7 +42,8 @@ INLINE Vector all(float value) {
 }
 
 /* `when` is the result of comparing vectors. */
-#define CHOOSE(when, yes, no) ((Vector)(((Bits)(when) & (Bits)(yes)) | (~(Bits)(when) & (Bits)(no))))
+#define CHOOSE(when, yes, no)                                                                      \
+    ((Vector)(((Bits)(when) & (Bits)(yes)) | (~(Bits)(when) & (Bits)(no))))
 
 INLINE Bits counted_from(uint32_t first) {
     static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -52,7 +53,9 @@ INLINE Bits counted_from(uint32_t first) {
 /* `load` and `store` touch the first `count` lanes, which may be none or more than there are. */
 #if LANES == 16
 
-INLINE __mmask16 first_lanes(int count) { return count < 1 ? 0 : 0xFFFF >> (16 - LEAST(count, 16)); }
+INLINE __mmask16 first_lanes(int count) {
+    return count < 1 ? 0 : 0xFFFF >> (16 - LEAST(count, 16));
+}
 
 INLINE Vector load(const float *from, int count) {
     return count >= LANES ? AT(from) : (Vector)_mm512_maskz_loadu_ps(first_lanes(count), from);
@@ -129,7 +132,9 @@ INLINE void transpose(Vector square[LANES]) {
 /* In bf16, a lane holds two factors where the processor multiplies pairs, and else one, rounded. */
 #if HAS_BF16
 
-INLINE Vector in_pairs(Vector first, Vector next) { return (Vector)_mm512_cvtne2ps_pbh(next, first); }
+INLINE Vector in_pairs(Vector first, Vector next) {
+    return (Vector)_mm512_cvtne2ps_pbh(next, first);
+}
 
 INLINE Vector zipped(Vector lows, Vector highs) {
     const Bits order = counted_from(0) | counted_from(LANES) << 16;

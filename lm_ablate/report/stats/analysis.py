@@ -100,7 +100,7 @@ class Column:
 def analyse(results: StudyResults, read: Reader = read_examples) -> list[Column]:
     """Of a study without a ladder, or of one rung."""
     parts = [find(results.arms) for find in (arm_contrasts, grid_contrasts, slope_contrasts)]
-    stuck, columns = stuck_arms(results), []
+    stuck, columns, all_pools = stuck_arms(results), [], []
     for info in results.evals:
         is_scored = any(run.eval == info.name for run in results.measurements)
         for metric, samples in collect_samples(results, info, read).items():
@@ -114,8 +114,13 @@ def analyse(results: StudyResults, read: Reader = read_examples) -> list[Column]
                 column = replace(column, comparisons=0)
             floor = floor_of(results.arms, samples, pools, column.measure)
             columns.append(replace(column, floor=floor))
+            all_pools.append(pools)
     everywhere = sum(column.comparisons for column in columns)
-    return [_changed(column, partial(_corrected, comparisons=everywhere)) for column in columns]
+    count = sum(bool(column.comparisons) for column in columns)
+    return [
+        _changed(column, partial(_corrected, pools=pools, comparisons=everywhere, columns=count))
+        for column, pools in zip(columns, all_pools, strict=True)
+    ]
 
 
 def pools_of(samples: Mapping[str, Sample], stuck: Collection[str]) -> dict[object, Pool]:
@@ -179,10 +184,14 @@ def _changed(column: Column, change: Callable[[Effect, Column], Effect]) -> Colu
     return replace(column, **found)
 
 
-def _corrected(effect: Effect, column: Column, comparisons: int) -> Effect:
+def _corrected(
+    effect: Effect, column: Column, pools: Mapping[object, Pool], comparisons: int, columns: int
+) -> Effect:
     if effect.interval is None or effect.difference is None or effect.verdict is Verdict.UNRESOLVED:
         return effect
-    wider = replace(effect.interval, comparisons=comparisons)
+    weights = effect.contrast.weights
+    pool = pools[column.samples[next(iter(weights))].problem]
+    wider = estimate_interval(weights, column.samples, pool, comparisons, columns)
     verdict = _verdict(effect.contrast, column, effect.difference, wider)
     return replace(effect, survives=verdict is effect.verdict)
 

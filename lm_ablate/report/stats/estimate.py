@@ -68,8 +68,23 @@ def has_example_data(samples: Sequence[Sample]) -> bool:
 
 
 def estimate_interval(
-    weights: Mapping[str, float], samples: Mapping[str, Sample], pool: Pool, comparisons: int
+    weights: Mapping[str, float],
+    samples: Mapping[str, Sample],
+    pool: Pool,
+    comparisons: int,
+    columns: int = 1,
 ) -> Interval:
+    parts, method = _parts(weights, samples, pool.with_proven_blocks(columns))
+    # More seeds would prove the blocks that matter, so planning takes all of them.
+    planned = parts if method == "blocked" else _parts(weights, samples, pool)[0]
+    rounding = _RELATIVE_ROUNDING * max(abs(samples[arm].mean) for arm in weights)
+    error = max(math.sqrt(parts.seeds + parts.examples), rounding)
+    return Interval(error, parts.freedom, comparisons, method, planned)
+
+
+def _parts(
+    weights: Mapping[str, float], samples: Mapping[str, Sample], pool: Pool
+) -> tuple[Parts, str]:
     terms, method, pooled = _seed_terms(weights, samples, pool)
     seeds = sum(term.variance for term in terms)
     overlap = sum(term.overlap for term in terms)
@@ -84,9 +99,7 @@ def estimate_interval(
     # an arm's excess takes more of the freedom away.
     power = min(0.5 + pooled / 4, 2) if pooled else 2
     inverse = sum((t.variance / seeds) ** power / t.freedom for t in terms) if seeds else 1.0
-    parts = Parts(seeds, variance - seeds, 1 / inverse, groups)
-    rounding = _RELATIVE_ROUNDING * max(abs(samples[arm].mean) for arm in weights)
-    return Interval(max(math.sqrt(variance), rounding), parts.freedom, comparisons, method, parts)
+    return Parts(seeds, variance - seeds, 1 / inverse, groups), method
 
 
 def _seed_terms(

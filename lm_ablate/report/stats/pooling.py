@@ -12,7 +12,9 @@ from scipy import special
 from lm_ablate.report.stats.samples import Sample
 
 LEVEL = 0.025  # Of the test for a noisy arm in a column, and of that for a quiet one.
-BLOCK_LEVEL = 0.1  # Of the test that arms share their seeds' luck.
+# Of the test that arms share their seeds' luck. It also passes when their differences are alike by
+# chance, and then the interval is too narrow. So it is stricter with few degrees of freedom.
+BLOCK_LEVEL, _LEVEL_PER_FREEDOM = 0.1, 0.025
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,12 @@ class Pool:
     noise: SeedNoise | None  # None if fewer than two arms agree.
     arms: frozenset[str]  # Those that use it.
     size: int = 0  # How many independent arms it was estimated from.
-    blocks: tuple["Pool", ...] = ()  # Of arms that share their luck: what is left without it.
+    blocks: tuple["Pool", ...] = ()  # Of arms that share seeds: what is left without their luck.
+    doubt: float = 0.0  # That a block's arms share any: its p-value, as a share of the level.
+
+    def with_proven_blocks(self, columns: int) -> "Pool":
+        """Each of the columns that are tested together is a chance for a false proof."""
+        return replace(self, blocks=tuple(b for b in self.blocks if b.doubt * columns < 1))
 
 
 def own_noise(scores: NDArray[np.float64], influence: NDArray[np.float64]) -> SeedNoise:
@@ -67,7 +74,7 @@ def pool_noise(samples: Mapping[str, Sample]) -> Pool:
 
 
 def _blocks(samples: Mapping[str, Sample]) -> Iterator[Pool]:
-    """A two-way analysis of variance over arms and seeds, wherever it finds the seeds to matter."""
+    """A two-way analysis of variance over arms and seeds, for each set of seeds."""
     for seeds in dict.fromkeys(sample.seeds for sample in samples.values()):
         alike = {arm: sample for arm, sample in samples.items() if sample.seeds == seeds}
         distinct = list({sample.models: sample for sample in alike.values()}.values())
@@ -79,8 +86,9 @@ def _blocks(samples: Mapping[str, Sample]) -> Iterator[Pool]:
         rests = zip(scores - scores.mean(axis=0), influence - influence.mean(axis=0), strict=True)
         rest, scale = _merge([own_noise(*each) for each in rests]), count / (count - 1)
         left = SeedNoise(rest.variance * scale, rest.overlap * scale, rest.freedom / scale)
-        if _f_test(replace(shared, variance=count * shared.variance), left) < BLOCK_LEVEL:
-            yield Pool(left, frozenset(alike), count)
+        level = min(BLOCK_LEVEL, _LEVEL_PER_FREEDOM * left.freedom)
+        chance = _f_test(replace(shared, variance=count * shared.variance), left)
+        yield Pool(left, frozenset(alike), count, doubt=chance / level)
 
 
 def _merge(noises: Collection[SeedNoise]) -> SeedNoise:

@@ -4,13 +4,11 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 
-import numpy as np
 from scipy import special
 
 from lm_ablate.report.stats.estimate import ALPHA, POWER, Interval
 
 MOST_SEEDS = 1000
-_QUANTILES = (np.arange(41) + 0.5) / 41
 
 
 def seeds_needed(interval: Interval, seeds: int, size: float, is_margin: bool) -> int | None:
@@ -34,15 +32,15 @@ def larger_test_set(interval: Interval, size: float, is_margin: bool) -> float:
 
 
 def power(interval: Interval, seeds: int, count: int, size: float, is_margin: bool) -> float:
-    """With `count` in place of `seeds`. A few seeds leave their variance in doubt, so this is a
-    mean over the variances that they allow."""
-    parts = interval.parts
-    assert parts is not None
-    variances = parts.seeds * parts.seed_freedom / special.chdtri(parts.seed_freedom, _QUANTILES)
-    seed_freedom = parts.seed_freedom * (count - 1) / (seeds - 1)
-    freedom = replace(parts, seeds=parts.seeds * seeds / count, seed_freedom=seed_freedom).freedom
-    critical = special.stdtrit(freedom, 1 - ALPHA / 2 / interval.comparisons)
-    errors = np.maximum(np.sqrt(variances * seeds / count + parts.examples), 1e-300)
+    """With `count` in place of `seeds`, and the variances as they were seen. A comparison is
+    often open because its variance came out high, which makes up for the doubt about it."""
+    seen = interval.parts
+    assert seen is not None
+    seed_freedom = seen.seed_freedom * (count - 1) / (seeds - 1)
+    parts = replace(seen, seeds=seen.seeds * seeds / count, seed_freedom=seed_freedom)
+    critical = special.stdtrit(parts.freedom, 1 - ALPHA / 2 / interval.comparisons)
+    error = max(math.sqrt(parts.seeds + parts.examples), 1e-300)
     # The noncentral t distribution, in its normal approximation.
-    clear = special.ndtr((size / errors - critical) / math.sqrt(1 + critical**2 / (2 * freedom)))
-    return float(np.mean(np.maximum(2 * clear - 1, 0) if is_margin else clear))
+    spread = math.sqrt(1 + critical**2 / (2 * parts.freedom))
+    clear = float(special.ndtr((size / error - critical) / spread))
+    return max(2 * clear - 1, 0) if is_margin else clear

@@ -77,7 +77,8 @@ def test_noise_of_both_kinds_is_counted_once(tmp_path):
     rng = np.random.default_rng(0)
     old = rng.normal(0, 20, (4, EXAMPLES)) + rng.normal(0, 2, (4, 1))
     liking = rng.normal(0, 15, EXAMPLES)
-    new = old[::-1, rng.permutation(EXAMPLES)] + liking  # Other luck, of the same variance.
+    old = old[np.argsort(old.mean(1))]
+    new = old[::-1, rng.permutation(EXAMPLES)] + liking  # Opposite luck, of the same variance.
     (effect,) = effects(study_of(tmp_path, {"a": old, "b": new}))
 
     def residual(table):

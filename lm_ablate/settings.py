@@ -29,7 +29,7 @@ class Range:
 
 Count = Annotated[int, Range(0, above=True)]
 Whole = Annotated[int, Range(0)]
-Positive = Annotated[float, Range(0, above=True)]
+Positive = Annotated[float, Range(0, 1e38, above=True)]  # Single precision ends there.
 Amount = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
 Part = Annotated[float, Range(0, 1, above=True)]

@@ -117,6 +117,11 @@ class TokenStore:
         counts = _training_counts(self.tokens, self.offsets, self._splits, size)
         if not np.array_equal(counts, self.unigram_counts):
             raise ValueError("its tokens are not those that were counted")
+        held = (
+            self.tokens[self.offsets[n] : self.offsets[n + 1]] for n in self._splits.nonzero()[0]
+        )
+        if not counts[0] and not all(document.all() for document in held):  # These have no counts.
+            raise ValueError("some of its tokens are overwritten with zeros")
 
     def __reduce__(self) -> tuple[type["TokenStore"], tuple[Path]]:
         return TokenStore, (self.folder,)  # A loader worker reopens it instead of copying it.

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -45,7 +46,7 @@ def logs_of(workspace):
     return "".join(file.read_text() for file in workspace.folder.glob("runs/*/*/log.txt"))
 
 
-def kill_at_write(number, tally):
+def kill_at_write(number, tally, among=""):
     """SIGKILL for the whole command, in the middle of the write that has this number.
 
     Counting writes in place of seconds spreads the kills over the study on a machine of any speed.
@@ -57,7 +58,8 @@ def kill_at_write(number, tally):
         def fsync(descriptor):
             with tally.open("ab") as file:
                 file.write(b".")
-                if file.tell() >= number:
+                link = Path(f"/proc/self/fd/{descriptor}")
+                if file.tell() >= number and (not among or re.search(among, str(link.readlink()))):
                     os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
                     os.killpg(0, signal.SIGKILL)
             flush_to_disk(descriptor)
@@ -71,9 +73,10 @@ def test_twenty_kills_leave_the_same_scores(here, undisturbed, tmp_path):
     """One process dies while it writes, and the other wherever it happens to be."""
     words = ["run", here.study(STUDY), *SETTINGS, EVERY_STEP, "launcher.jobs=2"]
     hit = set()
-    moments = sorted(random.Random(0).sample(range(1, 240), 20))
-    for moment in moments:
-        here.run(*words, status=-signal.SIGKILL, before=kill_at_write(moment, tmp_path / "writes"))
+    moments = sorted(random.Random(0).sample(range(30, 240), 18))
+    for moment, among in [*((each, "") for each in moments), *[(0, "/eval/.*checkpoint")] * 2]:
+        kill = kill_at_write(moment, tmp_path / "writes", among)
+        here.run(*words, status=-signal.SIGKILL, before=kill)
         for file in here.folder.glob("runs/*/*/.*.partial"):
             hit.add((file.parent.parent.name, file.name.startswith(".checkpoint")))
     here.run(*words)

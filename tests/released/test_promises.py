@@ -39,7 +39,9 @@ def stored(tmp_path, monkeypatch):
 
 
 def is_rescored(label):
-    return label.rpartition(": ")[2].partition("@")[0] in RESCORED
+    # RACE is fetched, and underscores inside its words were taken for blanks.
+    is_misread = "race" in label and not label.startswith(("fetch", "check"))
+    return is_misread or label.rpartition(": ")[2].partition("@")[0] in RESCORED
 
 
 @pytest.mark.parametrize("command", STAGE_KEYS)
@@ -73,7 +75,11 @@ def test_the_interface_only_grows():
 
 
 def test_every_new_key_of_a_released_section_is_neutral():
-    schemas = [*schema.SECTIONS.values(), *(kind.options for kind in KINDS.values())]
+    schemas = [
+        schema.StudyKeys,
+        *schema.SECTIONS.values(),
+        *(kind.options for kind in KINDS.values()),
+    ]
     schemas += [each for choices in CLASS_KEYS.values() for each in choices.values()]
     neutral = {key for each in schemas for key in neutral_values(each)}
     today = surface.interface()["keys"]

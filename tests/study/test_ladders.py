@@ -98,12 +98,12 @@ def test_a_ladders_report_pack_and_models(here):
         primary: cloze.loss
         margins: {cloze.loss: 5}
         ladder:
-          - train.tokens: 1280
           - train.tokens: 2560
-          - {train.tokens: 2560, backbone.width: 32, evals: [cloze, pets]}
+          - train.tokens: 5120
+          - {train.tokens: 5120, backbone.width: 32, evals: [cloze, pets]}
         arms:
-          slow: {train.rate: 1e-3}
-          quick: {from: slow, train.rate: 1e-2}
+          slow: {objective: ar, train.rate: 1e-2}
+          quick: {from: slow, train.rate: 2e-2}
           control: {objective: none}
         """)
     command = here.run("run", study, *settings())

@@ -15,6 +15,7 @@ from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS, split_sentences
 from lm_ablate.text.store import build_store
 from lm_ablate.text.tokenizers.base import SentencePieceTokenizer, load_tokenizer
+from lm_ablate.text.tokenizers.own import read_tokenizer
 from lm_ablate.text.tokenizers.training import train_tokenizer
 from tests.support import make_documents, real_data
 
@@ -138,7 +139,7 @@ def test_a_file_that_is_no_model_is_named(tmp_path, content):
     if content is not None:
         (tmp_path / "my.model").write_bytes(content)
     with pytest.raises(InputError, match=r"tokenizer\.path: .*my\.model"):
-        SentencePieceTokenizer.from_file(tmp_path / "my.model")
+        read_tokenizer(tmp_path / "my.model")
 
 
 @pytest.mark.parametrize("seed", range(30))

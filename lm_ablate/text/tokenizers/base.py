@@ -84,6 +84,8 @@ class SentencePieceTokenizer(Tokenizer):
         from google.protobuf.message import DecodeError
         from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
+        if not path.is_file():
+            raise InputError(f"{path} is missing.")
         model = path.read_bytes()
         # One that is cut between two pieces would load, and lack the rest and its normaliser.
         with suppress(DecodeError, RuntimeError, ValueError):

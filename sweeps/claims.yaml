@@ -42,8 +42,10 @@ arms:
   repeats, no memory:
     {corpus.builtin: repeats, objective: ar, data.length: 8, evals.planted.hidden: [y],
      evals.reach.skip: false}
-  # A single layer needs a higher rate to find the word that is eight back.
-  repeats, 1 layer: {from: "repeats, 2 layers", vs: [], backbone.layers: 1, train.rate: 2.0e-2}
+  # A single layer needs heads that start with no pull towards a neighbour, to find a far word.
+  repeats, 1 layer:
+    {from: "repeats, 2 layers", vs: [], backbone.layers: 1, backbone.init: copying,
+     train.rate: 1.0e-2}
   repeats, 2 layers: {from: "repeats, no memory", vs: [], backbone.mem_len: 8}
   repeats, 3 layers: {from: "repeats, 2 layers", vs: [], backbone.layers: 3}
 

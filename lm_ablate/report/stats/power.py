@@ -32,12 +32,14 @@ def larger_test_set(interval: Interval, size: float, is_margin: bool) -> float:
 
 
 def power(interval: Interval, seeds: int, count: int, size: float, is_margin: bool) -> float:
-    """With `count` in place of `seeds`, and the variances as they were seen. A comparison is
-    often open because its variance came out high, which makes up for the doubt about it."""
+    """With `count` in place of `seeds`."""
     seen = interval.parts
     assert seen is not None
     seed_freedom = seen.seed_freedom * (count - 1) / (seeds - 1)
-    parts = replace(seen, seeds=seen.seeds * seeds / count, seed_freedom=seed_freedom)
+    # A few seeds' variance is more often too low than too high. For a difference that evens out:
+    # its size is taken from the same seeds, and it stayed open because they disagreed.
+    too_low = seen.seed_freedom / special.chdtri(seen.seed_freedom, 0.5) if is_margin else 1
+    parts = replace(seen, seeds=seen.seeds * too_low * seeds / count, seed_freedom=seed_freedom)
     critical = special.stdtrit(parts.freedom, 1 - ALPHA / 2 / interval.comparisons)
     error = max(math.sqrt(parts.seeds + parts.examples), 1e-300)
     # The noncentral t distribution, in its normal approximation.

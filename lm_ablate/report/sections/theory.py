@@ -27,7 +27,11 @@ def _row(prediction: Prediction, column: Column | None) -> list[Cell]:
     start = [Cell(prediction.arm), Cell(measure), Cell(theory)]
     if column is None or (sample := column.samples.get(prediction.arm)) is None:
         return [*start, Cell(Verdict.MISSING, tone="muted"), Cell("")]
-    verdict = Cell("yes") if agrees(prediction, sample.mean) else Cell("NO", tone="flagged")
+    verdict = Cell("yes")
+    if not agrees(prediction, sample.mean):
+        verdict = Cell("NO", tone="flagged")
+    elif strays := sum(not agrees(prediction, score) for score in sample.scores):
+        verdict = Cell(f"yes, but not on {strays} of {len(sample.scores)} seeds", tone="flagged")
     return [*start, Cell(f"{sample.mean:.3f}"), verdict]
 
 

@@ -5,9 +5,11 @@ import pytest
 from scipy import stats
 
 from lm_ablate.evals.outcome import ExampleValues
+from lm_ablate.report.sections.theory import theory_table
 from lm_ablate.report.stats.analysis import analyse
 from lm_ablate.report.stats.estimate import Interval
 from lm_ablate.report.stats.samples import group_influence
+from lm_ablate.study_results import Prediction
 from tests.report.studies import (
     TASK,
     arm,
@@ -281,3 +283,11 @@ def test_a_grid_gives_main_effects_and_interactions_without_the_control(tmp_path
 def test_a_grid_with_a_gap_has_no_factor_effects(tmp_path):
     (column,) = analyse(grid_study(tmp_path, grid_arms()[:-1]))
     assert column.grid_effects == []
+
+
+def test_theory_names_the_seeds_that_a_mean_would_hide(tmp_path):
+    results = study_of(tmp_path, {"a": only_seed_noise([0.0] * 9 + [1.39])})
+    (column,) = analyse(results)
+    prediction = Prediction("a", column.key, "", 0.0, 0.15, "0")
+    table = theory_table(replace(results, theory=(prediction,)), [column])
+    assert table.rows[0][-1].text == "yes, but not on 1 of 10 seeds"

@@ -40,7 +40,9 @@ def advice(file: DelimitedFile, option: str) -> str:
     cells = table.cells_of(first)
     if _looks_like_names(table):
         names = ", ".join(map(repr, cells))
-        return f"The columns are: {names}. If that line is data, set {key}.header=false."
+        is_graded = option == "label_column" and "score" in map(str.casefold, cells)
+        graded = f" For graded scores, set {key}.kind=regression." * is_graded
+        return f"The columns are: {names}.{graded} If that line is data, set {key}.header=false."
     listed = ", ".join(f"{number} {cell[:30]!r}" for number, cell in enumerate(cells, 1))
     return (
         f"It seems to have no header. If so, set {key}.header=false, and give {option} and the "

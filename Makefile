@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q -m 'slow and not slurm'
+	$(BIN)/pytest -q -m '(lengthy or slow) and not slurm'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """A folder with a small corpus and task, and the `lm-ablate` command run in it."""
 
 import csv
+import gc
 import json
 import os
 import random
@@ -109,6 +110,7 @@ class Command:
 
     def _become(self, folder, arguments, before):
         status = 99
+        gc.freeze()  # A collection would copy every page of the whole suite's objects.
         try:
             os.setpgid(0, 0)
             os.chdir(folder)

@@ -23,6 +23,7 @@ class Own(MaskedLM):
 """
 
 
+@pytest.mark.lengthy
 def test_a_hydra_apps_config_runs_with_an_imported_class_and_gives_the_files(
     here, monkeypatch, capsys
 ):
@@ -69,6 +70,7 @@ def test_bad_input_is_an_error_before_anything_is_written(here):
     assert not (here.folder / "runs").exists()
 
 
+@pytest.mark.lengthy
 def test_the_example_notebook(here):
     notebook = nbformat.read(REPOSITORY / "docs/example.ipynb", 4)
     notebook.cells[1].source += '\nSETTINGS += ["corpus.path=text.jsonl", "train.tokens=1024"]'

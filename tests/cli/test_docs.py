@@ -9,6 +9,8 @@ import shlex
 import shutil
 import sys
 
+import pytest
+
 from lm_ablate.cli.arguments import parse_arguments
 from lm_ablate.config import schema
 from lm_ablate.config.resolve import resolve_study
@@ -70,6 +72,7 @@ def test_own_text_and_labels(here):
     assert ("run", 0, "cloze", "loss") in here.scores("adhoc")
 
 
+@pytest.mark.lengthy
 def test_the_lineage(here):
     here.write("my_text/names.txt", "The sailor sees Old Tom.")
     follow("lineage.md", here, TINY, model="skip-gram, seed 0")
@@ -129,6 +132,7 @@ def test_the_tuning(here):
     assert "best settings of its own search" in here.report("table.md", "tuned")
 
 
+@pytest.mark.lengthy
 def test_the_users_own_classes_from_outside_the_checkout(here, monkeypatch):
     for split, count in (("train", 20), ("test", 5)):
         lines = (

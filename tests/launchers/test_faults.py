@@ -69,6 +69,7 @@ def kill_at_write(number, tally, among=""):
     return arrange
 
 
+@pytest.mark.lengthy
 def test_twenty_kills_leave_the_same_scores(here, undisturbed, tmp_path):
     """One process dies while it writes, and the other wherever it happens to be."""
     words = ["run", here.study(STUDY), *SETTINGS, EVERY_STEP, "launcher.jobs=2"]

@@ -79,6 +79,7 @@ def test_run_uses_each_arms_best_settings_and_says_so(tuned):
     assert "lm-ablate tune" in workspace.run("run", "study.yaml", "train.batch=8", status=2).errors
 
 
+@pytest.mark.lengthy
 def test_a_killed_tuning_ends_with_the_same_trials_and_none_running(tuned, here):
     study = here.study(STUDY)
     for evals in (2, 12):

@@ -41,6 +41,7 @@ def verdicts(here):
     return {(row["arm"], f"{row['eval']}.{row['metric']}"): row["verdict"] for row in rows}
 
 
+@pytest.mark.lengthy
 def test_arms_compare_where_they_get_the_same_question(here):
     write_other_corpus(here)
     study = """
@@ -125,6 +126,7 @@ def test_a_users_record_has_its_own_options_titles_and_directions(here):
     )
 
 
+@pytest.mark.lengthy
 def test_only_an_arm_that_reaches_a_planted_lag_beats_chance(here):
     """Each word repeats the one eight back, just beyond the window. A free word has ln 4 nats."""
     here.write(

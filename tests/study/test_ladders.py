@@ -74,6 +74,7 @@ def test_a_branch_is_the_run_made_alone_and_a_higher_rung_goes_on_from_the_trunk
         )
 
 
+@pytest.mark.lengthy
 def test_a_lower_rung_a_stopped_trunk_and_a_damaged_fork_change_no_result(here):
     study = here.study("evals: []")
     first = here.start("run", study, *settings(ladder(200, 400)))

@@ -97,6 +97,7 @@ def test_theory_is_read_and_judged(here):
     assert [agrees(near, value) for value in (2.4, 2.6, math.nan)] == [True, False, False]
 
 
+@pytest.mark.lengthy
 def test_the_claims_that_need_no_learning_hold_at_once(here, monkeypatch):
     """Reach and MASK's pull follow from the masks. The losses are in `results/claims`."""
     monkeypatch.setattr(languages, "_DOCUMENTS", 60)

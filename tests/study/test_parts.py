@@ -36,6 +36,7 @@ def files_of(workspace):
     return {f: f.read_bytes() for f in (workspace.folder / "runs").rglob("*") if f.is_file()}
 
 
+@pytest.mark.lengthy
 def test_parts_give_the_report_of_one_machine(here, pack, elsewhere, tmp_path):
     assert {arm for arm, *_ in elsewhere.scores()} == {"causal"}
     study = here.study(STUDY)

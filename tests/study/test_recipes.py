@@ -79,6 +79,7 @@ def test_a_scales_optimiser_arguments_are_for_its_own_optimiser(here, words, arg
     assert arm.settings["train.optimizer_arguments"] == arguments
 
 
+@pytest.mark.lengthy
 def test_the_new_switches_resume_exactly_and_agree_on_any_number_of_devices(here, monkeypatch):
     study = here.study(f"""
         evals: [cloze]

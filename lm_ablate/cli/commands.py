@@ -110,11 +110,7 @@ def data(options: argparse.Namespace) -> int:
     name, settings = _split(options.words)
     resolve = partial(resolve_study, name, config_dir=options.config_dir, needs_text=False)
     found = data_view.read_data(data_view.with_named_evals(resolve, settings))
-    print(
-        json.dumps(found, ensure_ascii=False, indent=1)
-        if options.json
-        else data_view.as_text(found)
-    )
+    print(json.dumps(found, indent=1) if options.json else data_view.as_text(found))
     return 0
 
 

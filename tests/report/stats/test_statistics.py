@@ -290,4 +290,4 @@ def test_theory_names_the_seeds_that_a_mean_would_hide(tmp_path):
     (column,) = analyse(results)
     prediction = Prediction("a", column.key, "", 0.0, 0.15, "0")
     table = theory_table(replace(results, theory=(prediction,)), [column])
-    assert table.rows[0][-1].text == "yes, but not on 1 of 10 seeds"
+    assert table.rows[0][-1].main == "yes, but not on 1 of 10 seeds"

@@ -6,32 +6,32 @@ from lm_ablate.report.simulate import curves, verdicts
 Rows = Iterator[list[object]]
 
 
-def _verdicts(studies: int) -> Rows:
+def _verdicts(studies: int, seed: int) -> Rows:
     yield ["Scenario", "Seeds", "False verdict", "Coverage", "Power", "Planted points"]
     for scenario in (*verdicts.IDENTICAL, *verdicts.ONE_NOISY, *verdicts.OTHERS):
         for seeds in (3,) if scenario in verdicts.OTHERS else (3, 5):
-            rates = verdicts.measure(scenario, seeds, studies)
+            rates = verdicts.measure(scenario, seeds, studies, seed)
             shares = _shares([rates.false_verdicts, rates.coverage, rates.power])
             yield [scenario.title, seeds, *shares, f"{rates.planted:.1f}"]
 
 
-def _tables(studies: int) -> Rows:
+def _tables(studies: int, seed: int) -> Rows:
     yield ["Scenario", "A column", "Anywhere", "After the correction"]
     for law in curves.TABLES:
-        yield [law.title, *_shares(curves.measure_tables(law, studies))]
+        yield [law.title, *_shares(curves.measure_tables(law, studies, seed))]
 
 
-def _power(studies: int) -> Rows:
+def _power(studies: int, seed: int) -> Rows:
     yield ["Scenario", "Verdict reached", "Median seeds"]
     for law in curves.PILOTS:
-        share, seeds = curves.measure_power(law, studies)
+        share, seeds = curves.measure_power(law, studies, seed)
         yield [law.title, *_shares([share]), f"{seeds:g}"]
 
 
-def _ladders(studies: int) -> Rows:
+def _ladders(studies: int, seed: int) -> Rows:
     yield ["Scenario", "True multiplier", "Coverage", "Given as a number", "False trend"]
     for law in curves.LADDERS:
-        yield [law.title, law.multiplier, *_shares(curves.measure_multipliers(law, studies))]
+        yield [law.title, law.multiplier, *_shares(curves.measure_multipliers(law, studies, seed))]
 
 
 def _shares(shares: Iterable[float]) -> list[str]:
@@ -44,9 +44,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Measure false verdicts, coverage and power.")
     parser.add_argument("--studies", type=int, default=2000, help="for each figure")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--seed", type=int, default=0, help="the rules were chosen on 0")
     options = parser.parse_args()
     for part in options.only:
-        for number, row in enumerate(_PARTS[part](options.studies)):
+        for number, row in enumerate(_PARTS[part](options.studies, options.seed)):
             print(f"| {' | '.join(map(str, row))} |", flush=True)
             if number == 0:
                 print("|:--|" + "--:|" * (len(row) - 1))

@@ -122,10 +122,10 @@ def climb_of(law: Law, rng: np.random.Generator) -> Climb:
     return analyse_ladder(study, files.__getitem__).climbs[-1]
 
 
-def measure_multipliers(law: Law, studies: int) -> list[float]:
+def measure_multipliers(law: Law, studies: int, seed: int = 0) -> list[float]:
     """Shares of studies: whose interval or bound holds the truth, which give a number, and, with
     the arms a constant gap apart, which see it grow, shrink or change sign."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     found = [each for _ in range(studies) if (each := climb_of(law, rng).multiplier)]
     covered = np.mean([(each.low or 0) <= law.multiplier <= (each.high or 0) for each in found])
     steady = replace(law, multiplier=1.0, gain=0.2)
@@ -134,19 +134,19 @@ def measure_multipliers(law: Law, studies: int) -> list[float]:
     return [float(covered), sum(bool(each.value) for each in found) / studies, float(wrong)]
 
 
-def measure_tables(law: Law, studies: int) -> list[float]:
+def measure_tables(law: Law, studies: int, seed: int = 0) -> list[float]:
     """Shares with a false verdict: of columns, of tables, and of tables after their correction."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     tables = [[c.differences for c in _table(law, 3, rng)] for _ in range(studies)]
     wrong = np.array([[any(e.verdict.resolved for e in c) for c in table] for table in tables])
     marked = [any(effect.survives for column in table for effect in column) for table in tables]
     return [float(wrong.mean()), float(wrong.any(1).mean()), float(np.mean(marked))]
 
 
-def measure_power(law: Law, studies: int) -> tuple[float, float]:
+def measure_power(law: Law, studies: int, seed: int = 0) -> tuple[float, float]:
     """After an open pilot of three seeds, a new study has the seeds that `power` asks for, and
     the true difference that it assumed. Returns the share with a verdict, and the median seeds."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     hits: list[bool] = []
     counts = []
     while len(hits) < studies:

@@ -84,8 +84,8 @@ class Rates:
     planted: float  # In points of accuracy.
 
 
-def measure(scenario: Scenario, seeds: int, studies: int) -> Rates:
-    rng = np.random.default_rng(0)
+def measure(scenario: Scenario, seeds: int, studies: int, seed: int = 0) -> Rates:
+    rng = np.random.default_rng(seed)
     nulls = [simulate_study(scenario, seeds, {}, rng) for _ in range(studies)]
     false_verdicts = np.mean([any(e.verdict.resolved for e in effects) for effects in nulls])
 

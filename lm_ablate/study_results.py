@@ -7,7 +7,7 @@ from typing import Any, Literal
 from lm_ablate.config.study import Prediction, Published, label_of
 from lm_ablate.evals.data.standing import OTHER_DATA
 from lm_ablate.evals.metric import NATS, Metric, percent
-from lm_ablate.evals.options import AT_RANDOM, BY_IMPORTANCE, FEWEST_STEPS
+from lm_ablate.evals.options import AT_RANDOM, BY_IMPORTANCE, FEWEST_STEPS, ORACLE, ORACLE_THRESHOLD
 from lm_ablate.evals.outcome import ExampleValues
 from lm_ablate.stages.outcomes import read_examples
 

@@ -11,6 +11,15 @@ base:
 seeds: 5
 evals: [cloze, likelihood, context, race, squad2, mnli, sst2]
 
+scales:
+  # The paper searched one grid for all rows on the dev sets, and does not state it. These rates
+  # lie around those of XLNet-Large. RACE is scored on its test set, where nothing was chosen.
+  base:
+    evals.race: {rate: [1.0e-5, 2.0e-5, 3.0e-5]}
+    evals.squad2: {rate: [1.0e-5, 2.0e-5, 3.0e-5], oracle: 1, layer_decay_on: gradients}
+    evals.mnli: {rate: [2.0e-5, 3.0e-5, 5.0e-5], oracle: 10}
+    evals.sst2: {rate: [1.0e-5, 2.0e-5, 3.0e-5], oracle: 10}
+
 arms:
   BERT:
     objective: mlm
@@ -45,6 +54,7 @@ arms:
 
 published:
   source: Yang et al. (2019), Table 6, medians of five runs
+  summary: median
   settings: {scale: base, corpus: wikibooks}
   scores:
     BERT:

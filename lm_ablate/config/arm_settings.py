@@ -55,6 +55,7 @@ class Resolver:
     folder: Path | None  # Of the study file.
     problems: list[str] = field(default_factory=list)
     study_values: dict[str, Any] = field(default_factory=dict)  # Those that arms may refer to.
+    scales: dict[str, Layer] = field(default_factory=dict)  # The study's changes to them.
 
     def __post_init__(self) -> None:
         self._pending: Layer = {}  # The values with `${...}` that `fill` has met.
@@ -190,6 +191,7 @@ class Resolver:
                 choices[group] = given.value.rpartition(":")[2]
             else:
                 preset |= self.groups.layer(group, given)
+                preset |= self.scales.get(given.value, {}) if group == "scale" else {}
                 if group in CLASS_KEYS:
                     classes[group] = self._class_of(
                         group, preset.pop(f"{group}._target_", None), given

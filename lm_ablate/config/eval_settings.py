@@ -9,7 +9,14 @@ from lm_ablate.config.values import defaults, key_types
 from lm_ablate.config.written.layers import Given, Layer
 from lm_ablate.errors import InputError, noted_in, suggestion
 from lm_ablate.evals.kinds import CUSTOM, HEADS, KINDS, NEEDS, EvalKind
-from lm_ablate.evals.options import AT_RANDOM, BY_IMPORTANCE, CUSTOM_KEYS, CustomOptions
+from lm_ablate.evals.options import (
+    AT_RANDOM,
+    BY_IMPORTANCE,
+    CUSTOM_KEYS,
+    ORACLE,
+    SPAN_PARTS,
+    CustomOptions,
+)
 from lm_ablate.models.user_code import eval_kind
 from lm_ablate.settings import section
 
@@ -17,7 +24,6 @@ if TYPE_CHECKING:
     from lm_ablate.config.arm_settings import Resolver
 
 _PRUNES = Given("true", "")
-_SPAN_PARTS = ("has_answer", "no_answer", "fixed_threshold", "oracle_threshold")
 
 
 @dataclass
@@ -161,9 +167,11 @@ class EvalResolver:
 def _require_metrics(kind: EvalKind, options: dict[str, Any], owner: str) -> None:
     """A family's members are the subsets, the kinds of question and threshold, or lengths."""
     plain = [name for name in kind.metrics if not name.endswith("*")]
-    members = [*options.get("subsets", ()), *_SPAN_PARTS * ("stride" in options)]
+    members = [*options.get("subsets", ()), *SPAN_PARTS * ("stride" in options)]
     families = [name.removesuffix("*") for name in kind.metrics if name.endswith("*")]
     known = plain + [family + member for family in families for member in members]
+    if options.get("oracle"):
+        known += [name + ORACLE for name in known if not name.endswith(SPAN_PARTS)]
     if options.get("prune_heads"):
         known += [BY_IMPORTANCE, AT_RANDOM]
         families += [f"{BY_IMPORTANCE}_to_", f"{AT_RANDOM}_to_"]

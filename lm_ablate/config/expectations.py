@@ -9,7 +9,7 @@ from lm_ablate.config.written.layers import COMMAND_LINE, Given, Layer
 from lm_ablate.config.written.study_file import flatten, mapping
 from lm_ablate.errors import raise_problems, suggestion
 
-_KEYS = ("source", "settings", "scores")
+_KEYS = ("source", "settings", "scores", "summary")
 _NUMBER = r"\d+(?:\.\d+)?"
 _VALUE = re.compile(
     rf"(?P<relation>above|below)? ?(?P<factor>{_NUMBER})? ?(?:ln (?P<count>[1-9]\d*))?"
@@ -45,9 +45,12 @@ def read_published(block: Given | None, study: Study, arm_names: list[str]) -> P
             differences.append(
                 f"The paper's {key} is {given.value}; here it is {', '.join(sorted(ours))}."
             )
+    summary = entries.get("summary", Given("mean", ""))
+    if summary.value not in ("mean", "median"):
+        problems.append(f"{summary.place}: published.summary must be mean or median.")
     raise_problems(problems)
     source = str(entries["source"].value) if "source" in entries else "the published scores"
-    return Published(source, scores, tuple(differences))
+    return Published(source, scores, tuple(differences), summary.value == "median")
 
 
 def _our_value(key: str, settings: dict[str, object]) -> str:

@@ -11,6 +11,7 @@ from lm_ablate.config.expectations import read_planned, read_published, read_the
 from lm_ablate.config.ladder import branching_notes, order_problems, rungs_of
 from lm_ablate.config.launcher_settings import read_launcher
 from lm_ablate.config.relevance import deciding_settings, reads_corpus
+from lm_ablate.config.scales import read_scales
 from lm_ablate.config.schema import StudyKeys
 from lm_ablate.config.study import Arm, Study
 from lm_ablate.config.study_arms import add_arms, is_study_key
@@ -66,6 +67,8 @@ def resolve_study(
     resolver.evals = list(dict.fromkeys(whole["evals"]))
     general, base = base, {key: given for key, given in base.items() if not is_study_key(key)}
 
+    with noted_in(problems):
+        resolver.scales = read_scales(file, groups)
     drafts, rungs = [], []
     with noted_in(problems):
         rungs = rungs_of(file.ladder, overrides.get("ladder"))

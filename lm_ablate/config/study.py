@@ -116,6 +116,7 @@ class Published:
     source: str
     scores: dict[str, dict[str, float]]  # arm -> "eval.metric" -> value
     differences: tuple[str, ...]  # Sentences on how scale or corpus are not the paper's.
+    median: bool = False  # Whether its scores are medians over runs, and not means.
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,9 @@ class EvalKind:
     def metric(self, name: str) -> Metric:
         if name in self.metrics:
             return self.metrics[name]
+        if name.endswith(keys.ORACLE):
+            plain = self.metric(name.removesuffix(keys.ORACLE))
+            return replace(plain, title=f"{plain.title} oracle")
         for pattern, family in self.metrics.items():
             if pattern.endswith("*") and name.startswith(pattern[:-1]):
                 rest = name[len(pattern) - 1 :].replace("_", " ")

@@ -15,6 +15,9 @@ SPAN_HEADS = ("bert", "xlnet")
 ANSWER_FORMATS = ("letter", "from_0", "from_1", "text")
 BY_IMPORTANCE, AT_RANDOM = "pruned", "pruned_randomly"  # The metrics of `prune_heads`.
 TEXT_READING = ("format", "documents", "field", "encoding")
+ORACLE = "_oracle"  # After a metric's name, if the scored split made the choices for it.
+ORACLE_THRESHOLD = "_oracle_threshold"
+SPAN_PARTS = ("has_answer", "no_answer", "fixed_threshold", "oracle_threshold")
 FEWEST_STEPS = 200  # A fine-tuning with fewer gets a warning.
 _SHORTEST_LENGTH = 8
 
@@ -217,14 +220,18 @@ class Recipe(Caps):
     warmup: Amount = 0.1
     weight_decay: Amount = 0.01
     layer_decay: Part = 1.0
+    layer_decay_on: str = added("rates")  # Or "gradients", as in XLNet's code.
     dropout: Chance = 0.1
     bidirectional: bool = False  # Lifts an autoregressive model's causal mask.
     frozen: bool = added(False)  # Trains only the head, and ELMo's mix of layers.
     prune_heads: bool = added(False)  # Also scores it with fewer and fewer attention heads.
+    oracle: Whole = added(0)  # Checkpoints to choose from on the scored split, as papers do.
     seeds: Count = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_choice("layer_decay_on", self.layer_decay_on, ("rates", "gradients"))
+        self._require(self.trains or not self.oracle, "oracle", "be 0 without training steps")
         self._require_least(_SHORTEST_LENGTH, "length")
         self._require_least(1, "batch", "micro_batch", "seeds")
         self._require_least(0, "epochs", "steps", "warmup", "weight_decay")

@@ -83,6 +83,17 @@ class Outcome:
         }
         write_record(folder / SUMMARY_FILE, summary, FORMAT)
 
+    @classmethod
+    def load(cls, folder: Path) -> "Outcome":
+        """From a stage that ran here: a pack has no ids or predictions."""
+        summary, stored = read_record(folder / SUMMARY_FILE, FORMAT), read_example_values(folder)
+        table = pq.ParquetFile(folder / EXAMPLES_FILE).read(use_threads=False)
+        ids, groups, predictions = (table[name].to_pylist() for name in _FIXED_COLUMNS[:3])
+        kept = ("examples_id", "trivial", "notes", "details", "questions", "scorers")
+        numbers = {"weights": stored.weights, "own_weights": stored.own_weights}
+        rest = {key: summary[key] for key in kept} | numbers
+        return cls(ids, groups, predictions, stored.values, **rest)
+
     @staticmethod
     def add_details(folder: Path, details: dict[str, Any]) -> None:
         """To one that has been saved."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from lm_ablate.errors import InputError
 from lm_ablate.evals.finetune.loop import FineTuning
+from lm_ablate.evals.finetune.oracle import Oracle
 from lm_ablate.evals.kinds import EvalKind
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.outcome import FORMAT, Outcome, sole_answer
@@ -45,10 +46,12 @@ def evaluate(job: Job) -> None:
     options: Any = kind.options(**values | {"micro_batch": job.stage.runtime["micro_batch"]})
     if len(options.rates) > 1:
         _finetune_at_the_best_rate(model, kind, options, job)
-        return
-    finetuning, history = _finetune(model, kind, options, job)
-    write_record(job.folder / progress.TRAINING_FILE, asdict(history), progress.FORMAT)
-    _save(finetuning.outcome(settings["split"]), kind, job.folder)
+    else:
+        finetuning, history = _finetune(model, kind, options, job)
+        write_record(job.folder / progress.TRAINING_FILE, asdict(history), progress.FORMAT)
+        _save(finetuning.outcome(settings["split"]), kind, job.folder)
+    if options.oracle:
+        Oracle(job.folder, kind, settings["split"]).add_to_outcome()
 
 
 def _save(outcome: Outcome, kind: EvalKind, folder: Path) -> None:
@@ -75,7 +78,10 @@ def _finetune(
         return {"validation": kind.metric(settings["metric"]).cost(score)}
 
     prefix = f"{job.stage.runtime['name']}/" + f"rate {options.rate}/" * is_one_of_several
-    schedule = Schedule(finetuning.steps, finetuning.accumulation, tag_prefix=prefix)
+    looks = Oracle(job.folder, kind, settings["split"]).looks(finetuning, options)
+    schedule = Schedule(
+        finetuning.steps, finetuning.accumulation, tag_prefix=prefix, milestones=looks
+    )
     if not is_one_of_several:  # A search can prune a trial by its curve, if it has only one.
         watched = {
             key: settings[key] for key in ("validations", "prune_against") if key in settings

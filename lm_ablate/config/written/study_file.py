@@ -21,7 +21,7 @@ MAX_BYTES = 2_000_000
 MAX_DEPTH = 16
 MAX_VALUES = 200_000  # Aliases can make a short file expand without bound.
 _NO_FILE = "the study"
-_BLOCKS = ("format", "base", "arms", "grid", "ladder", "published", "theory", "tune")
+_BLOCKS = ("format", "base", "arms", "grid", "ladder", "scales", "published", "theory", "tune")
 _SETTINGS = (
     "seeds",
     "evals",
@@ -61,6 +61,7 @@ class StudyFile:
     arms: dict[str, WrittenArm] = field(default_factory=dict)
     grid: Layer = field(default_factory=dict)
     ladder: list[Given] = field(default_factory=list)  # Each rung's value is a layer.
+    scales: dict[str, Given] = field(default_factory=dict)  # So is each scale's.
     published: Given | None = None  # Their values are mappings of `Given`s.
     theory: Given | None = None
     tune: Given | None = None
@@ -94,6 +95,11 @@ def read_study_file(path: Path | StudyText) -> StudyFile:
     study.grid = flatten(mapping(top.get("grid"), "grid"))
     with noted_in(problems):
         study.ladder = _read_rungs(top.get("ladder"))
+    with noted_in(problems):
+        study.scales = {
+            name: given._replace(value=flatten(mapping(given, f"scales.{name}")))
+            for name, given in mapping(top.get("scales"), "scales").items()
+        }
     looks: dict[str, str] = {}
     for name, given in mapping(top.get("arms"), "arms").items():
         other = looks.setdefault(" ".join(unicodedata.normalize("NFKC", name).split()), name)

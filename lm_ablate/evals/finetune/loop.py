@@ -79,6 +79,16 @@ class TaskModule(Learner):
         return decay_after(self.optimization, self.steps_done)
 
     def rate_scales(self) -> dict[nn.Parameter, float]:
+        return self._layer_scales() if self.task.options.layer_decay_on == "rates" else {}
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        super().on_before_optimizer_step(optimizer)
+        if self.task.options.layer_decay_on == "gradients":
+            for parameter, scale in self._layer_scales().items():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(scale)
+
+    def _layer_scales(self) -> dict[nn.Parameter, float]:
         """The top layer gets the full rate, and so do the embeddings, as in XLNet's code."""
         return {
             parameter: self.task.options.layer_decay**depth

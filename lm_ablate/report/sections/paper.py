@@ -1,12 +1,15 @@
 """A paper's numbers beside ours, and whether its differences point the same way."""
 
+import statistics
 from collections.abc import Sequence
 
 from lm_ablate.report import wording
 from lm_ablate.report.layout import Cell, Table
 from lm_ablate.report.sections.tables import column_header
 from lm_ablate.report.stats.analysis import Column, Effect
-from lm_ablate.study_results import OTHER_DATA, Published, StudyResults
+from lm_ablate.study_results import ORACLE, ORACLE_THRESHOLD, OTHER_DATA, Published, StudyResults
+
+_THEIR_WAY, _FLATTERED = "↳ the paper's way", "*"
 
 
 def published_table(results: StudyResults, columns: Sequence[Column]) -> Table | None:
@@ -23,11 +26,19 @@ def published_table(results: StudyResults, columns: Sequence[Column]) -> Table |
             compared = [effect.contrast for effect in _effects_of(paper, arm.name, shown[0])]
             label = Cell(arm.name, tuple(f"vs {contrast.against}" for contrast in compared))
             rows.append([label, *(_cell(paper, arm.name, column) for column in shown)])
+            ways = [_their_way(paper, results, arm.name, column) for column in shown]
+            if any(ways):
+                rows.append([Cell(_THEIR_WAY, tone="muted"), *map(Cell, ways)])
     legend = [
         f"Ours / published ({paper.source}). Below each score: the differences from the baseline, "
         "and whether their signs are the same or opposite. ? Our difference is not resolved, so "
         "its sign may be chance."
     ]
+    if any(row[0].main == _THEIR_WAY for row in rows):
+        legend.append(
+            f"{_THEIR_WAY}: the {'median' if paper.median else 'mean'} of our runs. Where marked "
+            f"{_FLATTERED}, the scored split made the choices, which flatters."
+        )
     title = "Beside the published numbers"
     header = column_header("Arm", shown)
     return Table("published", title, header, rows, legend, _notices(paper, shown))
@@ -53,6 +64,16 @@ def _cell(paper: Published, arm: str, column: Column) -> Cell:
     published = wording.ABSENT if theirs is None else wording.score(theirs, column.measure)
     effects = _effects_of(paper, arm, column)
     return Cell(f"{ours} / {published}", tuple(_signs(paper, e, column) for e in effects))
+
+
+def _their_way(paper: Published, results: StudyResults, arm: str, column: Column) -> str:
+    """Empty if it is our way too."""
+    runs = [run.scores for run in results.measured(arm, column.eval.name)]
+    for suffix in (ORACLE, ORACLE_THRESHOLD, *[""] * paper.median):
+        if scores := [s for run in runs if (s := run.get(column.metric + suffix)) is not None]:
+            summary = statistics.median(scores) if paper.median else statistics.fmean(scores)
+            return wording.score(summary, column.measure) + _FLATTERED * bool(suffix)
+    return ""
 
 
 def _signs(paper: Published, effect: Effect, column: Column) -> str:

@@ -216,6 +216,22 @@ def test_micro_batches_change_nothing(tokenizer, tmp_path):
     assert (logits_of(whole) - untrained).abs().max() > 1e-2
 
 
+def test_layer_decay_on_gradients_scales_them_and_adam_undoes_that(tokenizer, tmp_path):
+    model = sensitive_model(tokenizer, layers=3)
+    recipe = {"steps": 1, "rate": 0.01, "warmup": 0, "weight_decay": 0}
+    gradients = []
+    for decay in (1, 0.5):
+        settings = recipe | {"layer_decay": decay, "layer_decay_on": "gradients"}
+        (tmp_path / str(decay)).mkdir()
+        tuning = tuning_of(model, tmp_path / str(decay), "classification", SMALL, **settings)
+        fit(tuning)
+        weights = [layer.value.weight for layer in tuning.module.backbone.layers]
+        gradients.append(np.array([weight.grad.norm().item() for weight in weights]))
+    assert gradients[1] / gradients[0] == pytest.approx([0.25, 0.5, 1], rel=1e-4)
+    moved = (weights[0] - model.backbone.layers[0].value.weight).abs().max().item()
+    assert moved == pytest.approx(0.01, rel=0.05)
+
+
 def test_lower_layers_move_less_under_layer_decay(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(TaskModule, "train_only_rows_of", lambda *_: None)
     model = sensitive_model(tokenizer, layers=3)

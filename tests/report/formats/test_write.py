@@ -219,6 +219,22 @@ def test_published_differences_are_compared_by_sign(tmp_path):
     assert "The scale is tiny. Scored on other data than the paper's: Task." in notice
 
 
+def test_the_papers_way_is_a_row_below_ours(tmp_path):
+    def row(results, median):
+        paper = Published("Paper", {"a": {"task.accuracy": 80.0}}, (), median)
+        table = build_report(replace(results, published=paper)).tables["published"]
+        return [cells[1].main for cells in table.rows]
+
+    results = study_of(tmp_path, {"a": [[10, 10], [20, 20], [60, 60]]})
+    assert row(results, median=False) == ["30.00 / 80.00"]
+    assert row(results, median=True) == ["30.00 / 80.00", "20.00"]
+    runs = [
+        replace(run, scores=run.scores | {"accuracy_oracle": run.scores["accuracy"] + 2})
+        for run in results.measurements
+    ]
+    assert row(replace(results, measurements=tuple(runs)), True) == ["30.00 / 80.00", "22.00*"]
+
+
 def test_a_band_compares_seeds_at_equal_tokens():
     def run(seed, points):
         curve = tuple(CurvePoint(0, tokens, 2.0 * tokens, None, loss) for tokens, loss in points)

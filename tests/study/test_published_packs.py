@@ -5,7 +5,7 @@ import pytest
 from tests.support import REPOSITORY
 
 
-@pytest.mark.parametrize("name", ["xlnet", "spans", "recipes", "laptop", "starts"])
+@pytest.mark.parametrize("name", ["xlnet", "spans", "recipes", "laptop", "starts", "worth"])
 def test_a_published_pack_rebuilds_its_scores(here, name):
     folder = REPOSITORY / "results" / name
     here.run("merge", str(folder))

@@ -13,7 +13,8 @@ def read_scales(file: StudyFile, groups: Groups) -> dict[str, Layer]:
     """Checks the scales that are not in use too: an arm passes over a key that it does not know."""
     listed = file.base["evals"].value if "evals" in file.base else []
     evals = {*groups.options("eval"), *(map(str, listed) if isinstance(listed, list) else ())}
-    options = {key for kind in KINDS.values() for key in key_types(kind.options)}
+    schemas: list[type] = [kind.options for kind in KINDS.values()]
+    options = {key for schema in schemas for key in key_types(schema)}
     known = {f"finetune.{key}" for key in key_types(Recipe)}
     known |= {f"evals.{name}.{key}" for name in evals for key in options - {"kind"}}
     problems: list[str] = []

@@ -90,8 +90,8 @@ class Outcome:
         table = pq.ParquetFile(folder / EXAMPLES_FILE).read(use_threads=False)
         ids, groups, predictions = (table[name].to_pylist() for name in _FIXED_COLUMNS[:3])
         kept = ("examples_id", "trivial", "notes", "details", "questions", "scorers")
-        numbers = {"weights": stored.weights, "own_weights": stored.own_weights}
-        rest = {key: summary[key] for key in kept} | numbers
+        rest = {key: summary[key] for key in kept}
+        rest |= {"weights": stored.weights, "own_weights": stored.own_weights}
         return cls(ids, groups, predictions, stored.values, **rest)
 
     @staticmethod

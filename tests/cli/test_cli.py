@@ -76,6 +76,7 @@ def test_a_copy_is_the_shipped_study_and_replaces_nothing(here):
     assert len(resolve_study("xlnet.yaml").arms) == 9
 
 
+@pytest.mark.lengthy
 def test_a_real_process_in_awkward_folders_prints_only_our_own_lines(here):
     odd = "my files, [v1] 语料"
     (here.folder / odd).mkdir()

@@ -98,6 +98,7 @@ def test_every_other_command_resolves_and_each_report_has_its_own(here):
             assert resolve_study(*name or [None], options.words[len(name) :]).arms
 
 
+@pytest.mark.lengthy
 def test_the_first_study(here):
     follow("studies.md", here)
     assert "no memory" in here.report("table.md", "memory")
@@ -117,6 +118,7 @@ def test_the_recipes(here):
     assert "factors at once: backbone" not in here.report("table.md", "today")
 
 
+@pytest.mark.lengthy
 def test_the_ladder(here):
     (text,) = blocks("ladders.md", "yaml")
     here.write("climb.yaml", re.sub(r"(\d)M\b", r"\1k", text))
@@ -127,6 +129,7 @@ def test_the_ladder(here):
     assert "Scores by rung" in here.report("table.md", "climb")
 
 
+@pytest.mark.lengthy
 def test_the_tuning(here):
     follow("tuning.md", here)
     assert "best settings of its own search" in here.report("table.md", "tuned")

@@ -30,6 +30,7 @@ def row(printed, arm):
     return next(line for line in printed.splitlines() if line.startswith(arm))
 
 
+@pytest.mark.lengthy
 def test_a_sound_machine_passes_and_the_dry_run_takes_its_measurements(here):
     study = here.study(STUDY)
     before = here.run("run", study, "--dry-run").output

@@ -52,6 +52,7 @@ def test_every_number_has_a_range_that_holds_its_default():
         assert -1 not in key_ranges(keys)[name]
 
 
+@pytest.mark.lengthy
 def test_odd_values_give_a_plan_or_an_input_error(here, monkeypatch):
     monkeypatch.chdir(here.folder)
     rng, study, crashes, planned = random.Random(0), here.study(""), [], 0

@@ -48,6 +48,7 @@ def test_a_study_shows_them_with_their_direction(here):
     assert "missed ↓" in here.report("table.md") and "macro ↓" not in here.report("table.md")
 
 
+@pytest.mark.lengthy
 def test_validation_gives_the_same_on_one_device_and_on_two(here):
     points = []
     for devices in (1, 2):

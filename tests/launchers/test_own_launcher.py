@@ -1,6 +1,9 @@
 """A launcher from outside the package, in one file."""
 
+import pytest
+
 LAUNCHER = """
+import pytest
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +22,7 @@ class OneByOne(Launcher):
 """
 
 
+@pytest.mark.lengthy
 def test_it_runs_and_tunes_as_the_local_one_does(here):
     here.write("mine.py", LAUNCHER)
     study = here.study("tune: {sampler: grid, space: {train.rate: [1e-3, 2e-3]}}")

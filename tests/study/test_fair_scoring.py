@@ -68,6 +68,7 @@ def test_arms_compare_where_they_get_the_same_question(here):
     assert "Loss against context" in here.report("report.html")
 
 
+@pytest.mark.lengthy
 def test_one_tokenizer_and_a_shared_text_let_corpora_compare_in_tokens(here):
     write_other_corpus(here)
     here.run("run", here.study("evals: []"))
@@ -82,6 +83,7 @@ def test_one_tokenizer_and_a_shared_text_let_corpora_compare_in_tokens(here):
     ]
 
 
+@pytest.mark.lengthy
 def test_a_list_of_rates_gives_what_its_best_rate_gives_alone(here):
     study = here.study("evals: [pets]")
     recipe = ["finetune.epochs=12", "evals.pets.validation_share=0.3"]

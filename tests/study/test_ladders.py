@@ -92,6 +92,7 @@ def test_a_lower_rung_a_stopped_trunk_and_a_damaged_fork_change_no_result(here):
     assert found == {(row["eval"], row["metric"]): row["value"] for row in alone}
 
 
+@pytest.mark.lengthy
 def test_a_ladders_report_pack_and_models(here):
     study = here.study("""
         seeds: 3
@@ -129,6 +130,7 @@ def test_a_ladders_report_pack_and_models(here):
     assert "0 are to run" in here.run("run", study, *settings("out=there")).errors
 
 
+@pytest.mark.lengthy
 def test_the_lowest_rung_is_searched_for_those_that_only_train_longer(here):
     study = here.study("""
         evals: []

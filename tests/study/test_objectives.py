@@ -41,6 +41,7 @@ def test_each_runs_from_config(here):
     assert runs["schedule"]["predicted_tokens"] == 1280 * 31 / 32 + 1280 / 2
 
 
+@pytest.mark.lengthy
 def test_a_schedule_resumes_and_electra_runs_on_two_ranks(here, tmp_path):
     text = f"evals: []\narms: {{a: {{{SCHEDULE}}}, b: {{objective: electra}}}}"
     alone = Workspace(tmp_path / "alone")

@@ -42,6 +42,7 @@ def test_check_refuses_what_run_would(here, name, message):
     assert not here.done("pretrain")
 
 
+@pytest.mark.lengthy
 def test_pretraining_goes_on_from_the_users_classes_and_their_backbone_gets_the_bias(here):
     study = here.study("""
         evals: [cloze, likelihood, mask_shift]

@@ -9,6 +9,7 @@ RECIPE = ["finetune.epochs=12", "evals.pets.validation_share=0.3"]
 PLAIN, ORACLE = (("run", 0, "pets", metric) for metric in ("accuracy", "accuracy_oracle"))
 
 
+@pytest.mark.lengthy
 def test_the_oracle_takes_the_best_rate_on_the_scored_split_and_changes_no_other_score(here):
     def scores(*more):
         here.run("run", here.study("evals: [pets]"), *RECIPE, *more)

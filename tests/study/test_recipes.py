@@ -113,6 +113,7 @@ def test_the_new_switches_resume_exactly_and_agree_on_any_number_of_devices(here
     assert max(gaps("shared")) < 1e-4
 
 
+@pytest.mark.lengthy
 def test_own_logs_schedulers_callbacks_and_loggers_work_across_a_resume(here, monkeypatch):
     from mlflow import MlflowClient
 

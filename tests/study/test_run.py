@@ -142,6 +142,7 @@ def test_a_dry_run_predicts_what_a_run_records(first_run, here):
         assert (line[2], line[4], line[5]) == expected
 
 
+@pytest.mark.lengthy
 def test_the_papers_plan_needs_no_gpu_download_or_slurm(here):
     printed = here.run("run", "xlnet", "scale=base", "launcher=slurm", "--dry-run").output
     assert ["pretrain", "45", "0", "45"] in [line.split() for line in printed.splitlines()]

@@ -105,11 +105,16 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _is_users_call(frame: FrameType | None) -> bool:
-    """Whether the nearest caller that is no library is theirs, and not ours."""
+    """Whether the nearest caller that is no library is theirs, and not ours.
+
+    What a library reads while it is imported, or for a traceback, is not for them. It depends on
+    the command and on what was imported before, and would give one class several keys.
+    """
     while frame and not frame.f_code.co_filename.startswith(_OURS):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES and is_users(
-            frame.f_code.co_filename
-        ):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _LIBRARIES and is_users(frame.f_code.co_filename):
             return True
+        if package == "linecache" or frame.f_code.co_name == "<module>":
+            return False
         frame = frame.f_back
     return False

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lm_ablate.config.study import Arm, Study
@@ -21,7 +22,7 @@ from lm_ablate.text.reading.corpus import Corpus, find_corpus_files
 from lm_ablate.text.reading.files import find_files
 from lm_ablate.text.reading.sentences import chinese_sentences
 from lm_ablate.text.reading.shards import Documents, in_parallel, shards_of
-from lm_ablate.text.reading.sources import TASK_FILES
+from lm_ablate.text.reading.sources import TASK_FILES, TEXT_FILE, write_builtin
 from lm_ablate.text.reading.survey import survey, with_mends
 from lm_ablate.text.tokenizers.own import read_tokenizer
 
@@ -84,7 +85,13 @@ def _reading_keys(arm: Arm, name: str) -> Found:
 
 
 def _corpus(plan: InputPlan, arm: Arm) -> Found:
-    if not (paths := arm.settings["corpus.path"]):
+    paths = arm.settings["corpus.path"]
+    if not paths and (builtin := arm.settings["corpus.builtin"]):
+        with TemporaryDirectory() as folder:
+            write_builtin(Path(folder), builtin, arm.settings["corpus.field"])
+            own = Corpus([Path(folder, TEXT_FILE)], **reading_of(arm))
+            return _text(own, "corpus", is_mended=False)
+    if not paths:
         corpus = plan.corpus_at_hand(arm)
         return _text(corpus, "corpus", is_mended=False) if corpus else _NOT_FETCHED
     files = find_corpus_files(paths, arm.settings["corpus.encoding"])

@@ -55,6 +55,12 @@ def test_data_shows_a_corpus_and_a_task_and_writes_nothing(here):
     assert "nothing to read" in here.run("data", status=2).errors
 
 
+def test_data_shows_a_builtin_corpus_before_any_run(here):
+    found = data(here, "corpus=sotu")["corpus"]
+    assert found["samples"][0][0].startswith("Fellow-Citizens of the Senate")
+    assert not (here.folder / "runs").exists()
+
+
 def test_the_advice_for_a_table_without_a_header_works(here):
     files = {"train.txt": HEADLESS, "test.txt": HEADLESS}
     for name, text in files.items():

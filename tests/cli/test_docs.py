@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -57,6 +58,13 @@ def test_the_readme(here):
     follow("README.md", here, TINY)
     assert "no memory" in here.report("table.md", "memory")
     assert (here.folder / "xlnet.yaml").exists()
+
+
+@pytest.mark.slow  # .ci/install follows it too.
+def test_the_tutorial_in_real_processes(here):
+    subprocess.run([sys.executable, REPOSITORY / ".ci/tutorial.py"], check=True)
+    assert "Scores by rung" in here.report("table.md", "comb")
+    assert (here.folder / "my-model/config.json").exists()
 
 
 def test_own_text_and_labels(here):

@@ -67,6 +67,7 @@ def test_the_tutorial_in_real_processes(here):
     assert (here.folder / "my-model/config.json").exists()
 
 
+@pytest.mark.lengthy
 def test_own_text_and_labels(here):
     for split in ("train", "dev"):
         here.write(f"reviews/{split}.tsv", (here.folder / f"pets/{split}.tsv").read_text())
@@ -115,6 +116,7 @@ def test_the_first_study(here):
     assert names["states"].shape[:2] == names["tokens"].shape
 
 
+@pytest.mark.lengthy
 def test_the_recipes(here):
     follow("recipes.md", here)
     assert {arm for arm, *_ in here.scores("today")} == {

@@ -47,6 +47,7 @@ def test_a_sound_machine_passes_and_the_dry_run_takes_its_measurements(here):
     assert "~" in row(here.run("run", study, "--dry-run", "train.batch=8").output, "quick")
 
 
+@pytest.mark.lengthy
 def test_a_wrong_kernel_and_a_lost_state_each_fail_their_check(here):
     def break_both():
         multiply = products.native_product
@@ -60,6 +61,7 @@ def test_a_wrong_kernel_and_a_lost_state_each_fail_their_check(here):
     assert "trainer.kernels" in command.output and "2 check(s) failed" in command.output
 
 
+@pytest.mark.lengthy
 def test_a_missing_compiler_is_named(here):
     def without():
         os.environ["CC"] = "no-such-compiler"

@@ -181,6 +181,7 @@ def test_every_shipped_target_is_a_class_that_hydra_can_find():
         ("run --dry", "--dry-run"),
     ],
 )
+@pytest.mark.lengthy
 def test_bash_completes(tmp_path, line, expected):
     program = tmp_path / "lm-ablate"
     program.write_text(f"#!{sys.executable}\nfrom lm_ablate.cli import main\nmain()\n")

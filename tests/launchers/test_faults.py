@@ -117,6 +117,7 @@ def test_status_shows_progress_and_cancel_stops_a_local_run(here):
     assert list(here.folder.glob("runs/pretrain/*/checkpoint-*.pt"))
 
 
+@pytest.mark.lengthy
 def test_two_commands_share_the_work_and_run_nothing_twice(here, undisturbed):
     words = ["run", here.study(STUDY), *SETTINGS]
     commands = [here.start(*words), here.start(*words)]
@@ -125,6 +126,7 @@ def test_two_commands_share_the_work_and_run_nothing_twice(here, undisturbed):
     assert_same_results(here, undisturbed)
 
 
+@pytest.mark.lengthy
 def test_a_full_disk_loses_no_finished_work(here, undisturbed):
     def fill_up_once_a_model_is_done():
         flush_to_disk = os.fsync

@@ -54,6 +54,7 @@ def steps_trained(here):
         ),
     ],
 )
+@pytest.mark.lengthy
 def test_a_branch_is_the_run_made_alone_and_a_higher_rung_goes_on_from_the_trunk(here, arm):
     study = here.study(f"evals: []\narms: {{a: {{{arm}}}}}")
     here.run("run", study, *settings(ladder(10, 20)))

@@ -26,6 +26,7 @@ OBJECTIVE = """
 LOSS = ("run", 0, "cloze", "loss")
 
 
+@pytest.mark.lengthy
 def test_an_objective_runs_again_when_anything_that_it_loads_changes(here):
     files = {"lib/shared_rate.py": "RATE = 0.1", "own/early.txt": "0.1", "own/late.txt": "0.1"}
     for name, text in (files | {"own/own.py": OBJECTIVE, "own/declared.bin": "1"}).items():

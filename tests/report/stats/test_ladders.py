@@ -92,6 +92,7 @@ def test_no_seeds_make_up_for_a_small_test_set():
     assert seeds_needed(interval, 3, 3.0, False) and not seeds_needed(interval, 3, 3.0, True)
 
 
+@pytest.mark.lengthy
 def test_short_simulations_come_out_as_the_long_ones():
     covered, numbers, wrong = curves.measure_multipliers(curves.LADDERS[1], 80)
     assert covered >= 0.9 and numbers > 0.9 and wrong <= 0.1

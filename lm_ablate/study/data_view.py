@@ -84,16 +84,20 @@ def _reading_keys(arm: Arm, name: str) -> Found:
     return {key: options[key] for key in ("path", *TEXT_READING)} if options.get("path") else {}
 
 
+def _corpus_without_files(plan: InputPlan, arm: Arm) -> Found:
+    if corpus := plan.corpus_at_hand(arm):
+        return _text(corpus, "corpus", is_mended=False)
+    if not (builtin := arm.settings["corpus.builtin"]):
+        return _NOT_FETCHED
+    with TemporaryDirectory() as folder:
+        write_builtin(Path(folder), builtin, arm.settings["corpus.field"])
+        corpus = Corpus([Path(folder, TEXT_FILE)], **reading_of(arm))
+        return _text(corpus, "corpus", is_mended=False)
+
+
 def _corpus(plan: InputPlan, arm: Arm) -> Found:
-    paths = arm.settings["corpus.path"]
-    if not paths and (builtin := arm.settings["corpus.builtin"]):
-        with TemporaryDirectory() as folder:
-            write_builtin(Path(folder), builtin, arm.settings["corpus.field"])
-            own = Corpus([Path(folder, TEXT_FILE)], **reading_of(arm))
-            return _text(own, "corpus", is_mended=False)
-    if not paths:
-        corpus = plan.corpus_at_hand(arm)
-        return _text(corpus, "corpus", is_mended=False) if corpus else _NOT_FETCHED
+    if not (paths := arm.settings["corpus.path"]):
+        return _corpus_without_files(plan, arm)
     files = find_corpus_files(paths, arm.settings["corpus.encoding"])
     if sum(file.stat().st_size for file in files) < _MOST_CHARS:  # In the order that a run has.
         files.sort(key=plan.fingerprints.of)

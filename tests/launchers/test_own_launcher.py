@@ -3,7 +3,6 @@
 import pytest
 
 LAUNCHER = """
-import pytest
 from dataclasses import dataclass
 from pathlib import Path
 

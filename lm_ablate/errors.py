@@ -54,8 +54,6 @@ def require_choice(key: str, value: object, choices: Iterable[object]) -> None:
         raise InputError(f"{key} is {value!r}; it must be one of {', '.join(map(str, allowed))}.")
 
 
-def require_positive(section: str, options: object, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        if value is not None and value <= 0:
-            raise InputError(f"{section}{name} is {value}; it must be above 0.")
+def first_line(error: BaseException) -> str:
+    """Libraries' messages often run on for a page."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

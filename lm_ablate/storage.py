@@ -92,3 +92,8 @@ def folder_name(name: str) -> str:
     """A readable folder name for any text: distinct for distinct names, and never a path."""
     safe = re.sub(r"[^\w =+,()-]", "_", name).strip()[:60]
     return name if safe == name and name else f"{safe}~{digest(name)[:6]}"
+
+
+def require_unused_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder. Choose another.")

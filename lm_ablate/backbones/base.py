@@ -52,9 +52,8 @@ class Problem:
     first_lane: int = 0
     continues: bool = False
 
-    positions: Tensor | None = (
-        None  # (B, L) where each token stands in the text; None for in order.
-    )
+    # (B, L) where each token stands in the text; None for in order.
+    positions: Tensor | None = None
     extent: int = 0  # One more than the largest of them. Filled in, to spare a wait for the device.
     # (B, L) each token's place in the window, or -1, if the objective has moved or added some.
     origins: Tensor | None = None

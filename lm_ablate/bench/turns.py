@@ -5,8 +5,6 @@ allocators and their peaks of memory apart.
 """
 
 import logging
-import multiprocessing
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,7 +16,13 @@ from typing import Any
 
 import torch
 
-from lm_ablate.training.machine import clock, configure_process, hoard_memory, peak_bytes
+from lm_ablate.training.machine import (
+    clock,
+    configure_process,
+    hoard_memory,
+    peak_bytes,
+    process_context,
+)
 
 # Takes a number of steps, and a function to call after each.
 Work = Callable[[int, Callable[[], None]], Any]
@@ -86,7 +90,7 @@ def best_peer(timings: Mapping[str, Timing | str]) -> tuple[str, Timing]:
 
 def time_in_turns(rivals: Mapping[str, Work], turns: Turns) -> dict[str, Timing | str]:
     """A rival that fails gets its traceback in place of a timing."""
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    context = process_context()
     results: dict[str, Any] = {name: Timing([], 0) for name in rivals}
     pipes, processes = {}, []
     try:

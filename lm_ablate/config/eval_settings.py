@@ -143,10 +143,9 @@ class EvalResolver:
         if kind.options is not CustomOptions:
             layers.written |= {"kind": source}
             return kind
+        # The class reads the files, so our readers' keys do nothing.
         for key, each in layers.own.items():
-            if (
-                key not in CUSTOM_KEYS
-            ):  # The class reads the files, so our readers' keys do nothing.
+            if key not in CUSTOM_KEYS:
                 hint = suggestion(key, CUSTOM_KEYS)
                 raise InputError(f"{each.place}: {user.name} takes no evals.{name}.{key}.{hint}")
         layers.written |= {"kind": Given(CUSTOM, given.place), "source": source}

@@ -17,7 +17,7 @@ from lm_ablate.config.study import Arm, Study
 from lm_ablate.config.study_arms import add_arms, is_study_key
 from lm_ablate.config.tune_block import read_search
 from lm_ablate.config.written.groups import ARM_GROUPS, Groups, shipped
-from lm_ablate.config.written.layers import Layer, is_path_key, merged
+from lm_ablate.config.written.layers import Layer, merged
 from lm_ablate.config.written.overrides import expand_calls, parse_overrides
 from lm_ablate.config.written.study_file import StudyFile, StudyText, read_study_file
 from lm_ablate.errors import InputError, noted_in, raise_problems, suggestion
@@ -121,15 +121,8 @@ def resolve_study(
 
 
 def _missing_files(study: Study) -> list[str]:
-    paths = {
-        (key, path): None
-        for arm in study.arms
-        for key, value in arm.settings.items()
-        if is_path_key(key) and key != "pretrained" and value
-        for path in (value if isinstance(value, list) else [value])
-    }
     problems: list[str] = []
-    for key, path in paths:
+    for key, path in study.named_paths:
         with noted_in(problems):
             find_files([path], key)
     return problems

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_ablate.config.schema import SECTIONS
+from lm_ablate.config.written.layers import is_path_key
 from lm_ablate.evals.kinds import EvalKind
 from lm_ablate.evals.options import EvalOptions, TextData
 from lm_ablate.models.registry import CLASS_KEYS, CONTROL
@@ -167,6 +168,18 @@ class Study:
     def all_notes(self) -> list[str]:
         own = (f"{arm.name}: {note}" for arm in self.arms for note in arm.notes)
         return [*self.notes, *dict.fromkeys(own)]
+
+    @property
+    def named_paths(self) -> list[tuple[str, str]]:
+        """Each key with each path that it gives. `pretrained` may be a name on the Hub."""
+        pairs = (
+            (key, path)
+            for arm in self.arms
+            for key, value in arm.settings.items()
+            if is_path_key(key) and key != "pretrained" and value
+            for path in (value if isinstance(value, list) else [value])
+        )
+        return list(dict.fromkeys(pairs))
 
     def seeds_of(self, arm: Arm) -> range:
         offset = arm.settings["seed_offset"]

@@ -1,13 +1,13 @@
 """What a check found, and running one so that no crash or hang ends the examination."""
 
-import multiprocessing
-import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from lm_ablate.errors import first_line
 from lm_ablate.launchers.processes import cause_of
+from lm_ablate.training.machine import process_context
 
 _SECONDS_ALLOWED = 900
 
@@ -38,8 +38,7 @@ class Check(NamedTuple):
         except Advice as advice:
             return Finding(self.title, "advice", *advice.args)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            return Finding(self.title, "failed", cause, self.remedy)
+            return Finding(self.title, "failed", first_line(error), self.remedy)
 
     def apart(self, seconds: float = _SECONDS_ALLOWED) -> Finding:
         """In a process of its own, which also keeps CUDA out of this one."""
@@ -47,7 +46,7 @@ class Check(NamedTuple):
 
     def start(self) -> Callable[[float], Finding]:
         """Returns what waits for the finding, for at most so many seconds from now."""
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        context = process_context()
         ours, theirs = context.Pipe()
         process, started = context.Process(target=self._answer, args=(theirs,)), time.monotonic()
         process.start()

@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable, Iterator
 
 from lm_ablate.config.study import Study
-from lm_ablate.config.written.layers import is_path_key
 from lm_ablate.doctor import host, training
 from lm_ablate.doctor.cluster import examine_cluster
 from lm_ablate.doctor.findings import Finding
@@ -40,13 +39,5 @@ def examine(study: Study, measures: bool, say: Callable[[str], None]) -> Iterato
 
 def _inputs(study: Study) -> list[str]:
     """The files that the study names. It need not name any yet."""
-    settings = (pair for arm in study.arms for pair in arm.settings.items())
-    named = {
-        str(each)
-        for key, value in settings
-        if is_path_key(key) and key != "pretrained" and value
-        for each in (value if isinstance(value, list) else [value])
-    }
-    return (
-        [str(file.absolute()) for file in find_files(sorted(named), "the study")] if named else []
-    )
+    named = sorted({path for _, path in study.named_paths})
+    return [str(file.absolute()) for file in find_files(named, "the study")]

@@ -97,7 +97,7 @@ def _in(module: str, name: str) -> Code:
 
 
 def _finetuned(module: str, task: str, read: Code, **fields: Any) -> EvalKind:
-    check = _in("data.tasks", "check_fit")
+    check = _in("finetune.suitability", "check_fit")
     return EvalKind(task=_in(module, task), reads="files", read=read, check=check, **fields)
 
 

@@ -214,9 +214,8 @@ class Recipe(Caps):
     micro_batch: Count | None = None  # Changes memory use only, so it reruns nothing.
     epochs: Amount = 2
     steps: Whole | None = None  # Replaces `epochs`.
-    rate: Positive | list[Positive] = (
-        2e-4  # From a list, each model's is chosen on the validation part.
-    )
+    # From a list, each model's is chosen on the validation part.
+    rate: Positive | list[Positive] = 2e-4
     warmup: Amount = 0.1
     weight_decay: Amount = 0.01
     layer_decay: Part = 1.0

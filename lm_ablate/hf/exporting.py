@@ -22,6 +22,7 @@ from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.control import NoPretraining
 from lm_ablate.objectives.gpt_bert import GPTBERT
 from lm_ablate.objectives.permutation import PermutationLM
+from lm_ablate.storage import require_unused_folder
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,7 @@ _PROBE_LENGTH = 16
 def export(model: Objective, folder: Path) -> None:
     """`AutoModel` then gives the states of `model.encode`, which is checked before writing."""
     folder = Path(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
+    require_unused_folder(folder)
     if not hasattr(model, "tokenizer"):
         raise InputError("The model has no tokenizer to export.")
     family, is_causal = _counterpart(model)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm_ablate.errors import InputError
+from lm_ablate.errors import InputError, first_line
 from lm_ablate.hf import weights
 from lm_ablate.hf.configs import ORIGIN_KEY, our_record
 from lm_ablate.hf.library import quiet_transformers
@@ -53,7 +53,7 @@ def _read_config(transformers: Any, source: str) -> Any:
     except Exception as error:  # Hub, JSON and validation errors share no base class.
         raise InputError(
             f"pretrained: '{source}' is neither a model's folder nor a model that the Hugging Face "
-            f"Hub can serve from here: {_first_line(error)}"
+            f"Hub can serve from here: {first_line(error)}"
         ) from error
 
 
@@ -72,7 +72,7 @@ def _read_weights(transformers: Any, source: str, config: Any) -> dict[str, Tens
         )
     except Exception as error:
         raise InputError(
-            f"pretrained: the weights of '{source}' cannot be read: {_first_line(error)}"
+            f"pretrained: the weights of '{source}' cannot be read: {first_line(error)}"
         ) from error
     return {k: v for k, v in _weights_of(model).items() if k not in report["missing_keys"]}
 
@@ -96,7 +96,7 @@ def _tokenizer(transformers: Any, given: Any, source: str, rows: int) -> Tokeniz
         try:
             theirs = _read_tokenizer(transformers, name) if name else None
         except Exception as error:
-            problem = f"pretrained: no tokenizer can be read from '{name}': {_first_line(error)}"
+            problem = f"pretrained: no tokenizer can be read from '{name}': {first_line(error)}"
             if given is not None:
                 raise InputError(problem) from error
             log.warning("%s", problem)
@@ -159,7 +159,3 @@ def _with_added_specials(ours: dict[str, Tensor], rows: int, size: int) -> dict[
         ours[name] = torch.cat([table, table.mean(0).expand(size - rows, -1)])
     bias = ours["head.bias"][:rows]
     return ours | {"head.bias": torch.cat([bias, bias.new_full((size - rows,), NEVER_PREDICTED)])}
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -43,9 +43,7 @@ def _specimen(model: Objective, layout: Layout, folder: Path) -> tuple[Objective
     lanes = Lanes(store.split("train"), layout, ROWS)
 
     settings = model.backbone.settings
-    small: dict[str, Any] = {
-        "vocab_size": tokenizer.vocab_size,
-    }
+    small: dict[str, Any] = {"vocab_size": tokenizer.vocab_size}
     small["max_length"] = layout.length + model.extra_positions
     small["kv_heads"] = settings.get("kv_heads") and 1
     small["layers"] = min(settings.get("layers") or 1, _MOST_LAYERS)

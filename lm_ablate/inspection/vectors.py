@@ -9,7 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lm_ablate.errors import InputError
 from lm_ablate.objectives.base import Objective
-from lm_ablate.storage import atomic_file
+from lm_ablate.storage import atomic_file, require_unused_folder
 from lm_ablate.text.reading.sentences import HAN
 from lm_ablate.text.tokenizers.base import WORD_MARK
 
@@ -43,8 +43,7 @@ def write_word2vec(model: Objective, path: Path) -> None:
 
 
 def write_projector(model: Objective, folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
+    require_unused_folder(folder)
     names, vectors = named_vectors(model)
     with SummaryWriter(str(folder)) as writer:
         writer.add_embedding(vectors, names, tag=type(model).__name__)

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 import uuid
@@ -24,7 +23,7 @@ from lm_ablate.stages.locks import is_locked
 from lm_ablate.stages.provenance import code_version, library_versions
 from lm_ablate.stages.worker import Place, run_stage
 from lm_ablate.stopping import STOP_SIGNALS, Stopped, deferred_stop, signals_held_back
-from lm_ablate.training.machine import count_gpus
+from lm_ablate.training.machine import count_gpus, process_context
 
 _POLL_SECONDS = 0.5
 _TRAINING_PHASE = max(PHASES.values())
@@ -108,8 +107,7 @@ class _Pool:
     def _start(self, stage: Stage, claim: Claim) -> None:
         with suppress(OSError):
             StageFolder(self.runs, stage.path).forget("failed")
-        # Forking saves each stage the seconds that importing torch and Lightning take.
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        context = process_context()
         attempt = uuid.uuid4().hex
         processes = [
             context.Process(

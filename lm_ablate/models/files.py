@@ -9,7 +9,7 @@ import torch
 
 from lm_ablate.errors import InputError
 from lm_ablate.models.origins import FORMAT, RECORD_FILE
-from lm_ablate.models.registry import class_named
+from lm_ablate.models.registry import CLASS_MARK, class_named
 from lm_ablate.objectives.base import Objective
 from lm_ablate.rebuildable import Rebuildable
 from lm_ablate.storage import atomic_file, read_record, write_record
@@ -17,7 +17,6 @@ from lm_ablate.text.layout import Layout
 from lm_ablate.text.tokenizers.base import load_tokenizer
 
 WEIGHTS_FILE = "weights.pt"
-_CLASS = "<class>"
 
 
 def save(model: Objective, folder: Path) -> None:
@@ -70,12 +69,12 @@ def _stored(value: Any) -> Any:
         return {key: _stored(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_stored(each) for each in value]
-    return {_CLASS: value.__name__} if isinstance(value, type) else value
+    return {CLASS_MARK: value.__name__} if isinstance(value, type) else value
 
 
 def _restored(value: Any, classes: Sequence[type]) -> Any:
-    if isinstance(value, dict) and _CLASS in value:
-        return class_named(value[_CLASS], classes)
+    if isinstance(value, dict) and CLASS_MARK in value:
+        return class_named(value[CLASS_MARK], classes)
     if isinstance(value, dict):
         return {key: _restored(each, classes) for key, each in value.items()}
     return [_restored(each, classes) for each in value] if isinstance(value, list) else value

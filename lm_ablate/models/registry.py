@@ -41,6 +41,7 @@ CLASS_KEYS: dict[str, dict[str, type]] = {
         FROM_CHECKPOINT: keys.PretrainedBackboneKeys,
     },
 }
+CLASS_MARK = "<class>"  # The key under which a saved setting names a class.
 OPTIMIZER = "Optimization"
 _EXPORTED = {*CLASS_KEYS["objective"], *CLASS_KEYS["backbone"], OPTIMIZER} - {FROM_CHECKPOINT}
 _TASK_HEADS = ("ClassificationHead", "BertSpanHead", "XLNetSpanHead")
@@ -64,6 +65,8 @@ def foreign_classes(record: Any) -> set[str]:
     """The user's classes that a saved model's record names, a mixture's parts included."""
     if not isinstance(record, dict | list):
         return set()
-    named = {record.get(key) for key in ("class", "<class>")} if isinstance(record, dict) else set()
+    named = (
+        {record.get(key) for key in ("class", CLASS_MARK)} if isinstance(record, dict) else set()
+    )
     inner = map(foreign_classes, record.values() if isinstance(record, dict) else record)
     return {name for name in named if isinstance(name, str)}.union(*inner) - _TARGETS.keys()

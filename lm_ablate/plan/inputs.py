@@ -58,9 +58,6 @@ class InputPlan:
                     self.task(arm, name)
         raise_problems(problems)
 
-    def remember_fingerprints(self) -> None:
-        self.fingerprints.save()
-
     def _add(
         self, kind: str, label: str, settings: dict[str, Any], parents: dict[str, str], **rest: Any
     ) -> Stage:

@@ -18,10 +18,15 @@ from lm_ablate.text.reading.survey import Survey, sample_of, survey, with_mends
 _MENDED_KINDS = ("classification", "regression", "span", "choice")
 
 
-def corpus_of(stage: Stage, runs: Path) -> Corpus:
+def text_files(stage: Stage, runs: Path) -> list[Path]:
+    """Those given, and those that its parents fetch."""
     files = [Path(file) for file, _ in stage.inputs][: len(stage.settings["files"] or ())]
-    files += [runs / p / TEXT_FILE for role, p in stage.parents.items() if role.startswith("text")]
-    return with_mends(Corpus(files, **stage.settings["reading"]), stage.mends)
+    fetched = (path for role, path in stage.parents.items() if role.startswith("text"))
+    return files + [runs / path / TEXT_FILE for path in fetched]
+
+
+def corpus_of(stage: Stage, runs: Path) -> Corpus:
+    return with_mends(Corpus(text_files(stage, runs), **stage.settings["reading"]), stage.mends)
 
 
 def mended(names: list[str]) -> dict[str, Any]:

@@ -15,6 +15,10 @@ class Cell:
     aside: str = ""  # Lesser text that may share the main line.
 
     @property
+    def has_a_verdict(self) -> bool:
+        return self.tone in ("better", "worse", "resolved")
+
+    @property
     def lines(self) -> tuple[str, ...]:
         return (f"{self.main} {self.aside}".rstrip(), *self.details)
 

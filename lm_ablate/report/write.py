@@ -10,7 +10,7 @@ from lm_ablate.report.figures.curves import draw_curves
 from lm_ablate.report.figures.forest import draw_forest
 from lm_ablate.report.figures.head_curves import draw_pruning
 from lm_ablate.report.figures.rungs import draw_ladder
-from lm_ablate.report.figures.trends import draw_trends
+from lm_ablate.report.figures.slopes import draw_slopes
 from lm_ablate.report.formats import records
 from lm_ablate.report.formats.latex import render_latex
 from lm_ablate.report.formats.markdown import render_markdown
@@ -78,7 +78,7 @@ def _figures(report: Report) -> dict[str, Drawing | None]:
         "effects": draw_forest("effects", [(c, c.differences) for c in report.columns]),
         "ladder": draw_ladder(report.ladder),
         "factors": draw_forest("factors", [(c, c.grid_effects) for c in report.columns]),
-        "trends": draw_trends(report.columns),
+        "trends": draw_slopes(report.columns),
         "context": draw_context(report.results),
         "heads": draw_pruning(report.results),
         "curves": draw_curves(report.results),

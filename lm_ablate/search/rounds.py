@@ -32,7 +32,7 @@ def tune_study(study: Study, say: Say) -> Ending:
     check_arms([*study.arms, *chain.from_iterable(_corners(study))])
     for warning in plan.warnings:
         say(warning)
-    plan.remember_fingerprints()
+    plan.fingerprints.save()
     return _Tuner(plan, say, set()).go_on()
 
 

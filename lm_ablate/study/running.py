@@ -40,7 +40,7 @@ def run_study(study: Study, say: Say, part: Part = WHOLE) -> Ending:
     for line in [*study.all_notes, *plan.warnings, *repeats, *reasons, _count(plan, missing, part)]:
         say(line)
     remember_inputs(plan)
-    plan.remember_fingerprints()
+    plan.fingerprints.save()
     manifest.save(study.runs)
     link_logs(manifest, study.runs)
     report = partial(report_study, manifest, study.out)

@@ -81,7 +81,7 @@ def with_searched_settings(
         return study, []
     scratch = Plan(study)
     scratch.read_inputs()
-    arms, tunings, choices = [], [], Choices(study.search)
+    arms, tunings, choices, is_whole = [], [], Choices(study.search), True
     for arm in study.arms:
         if TUNING_SEED in study.seeds_of(arm):
             raise InputError(
@@ -97,6 +97,10 @@ def with_searched_settings(
                     f"The study has a `tune` block, and arm '{arm.name}' has not been tuned with "
                     "these settings. Run `lm-ablate tune` with the same arguments first."
                 )
+            else:
+                is_whole = False
         arms.append(arm)
     note = "Each arm uses the best settings of its own search, on seeds that the search never used."
+    if not is_whole:
+        note = "Some searches have not ended. Those arms are shown with untuned settings."
     return replace(study, arms=arms, notes=study.notes + [note] * bool(tunings)), tunings

@@ -26,7 +26,7 @@ class MixedStream(Stream):
         seed: int,
         number: int,
     ) -> None:
-        self._lanes, self._length = lanes, length
+        self._length = length
         ends = np.round(np.cumsum(weights) / sum(weights) * length).astype(np.int64)
         found: list[tuple[NDArray, ...]] = []
         for source, quota in enumerate(np.diff(ends, prepend=0).tolist()):

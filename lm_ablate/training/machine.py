@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import multiprocessing
 import os
 import platform
 import resource
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,6 +34,11 @@ def configure_process(threads: int) -> None:
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")  # Advice on settings that we chose.
+
+
+def process_context() -> Any:
+    """Forking saves each process the seconds that importing torch and Lightning take."""
+    return multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
 def usable_cores() -> int:

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lm_ablate.config.written.layers import Given, Layer, is_path_key
-from lm_ablate.errors import InputError, suggestion
+from lm_ablate.errors import InputError, first_line, suggestion
 
 # Anything else, such as `${HOME}`, is plain text.
 _REFERENCE = r"\s*(?:\w*\.[.\w]|now:|(?:name|out|seeds|seed_offset|scale|objective|backbone)\s*\})"
@@ -50,7 +50,7 @@ def interpolated(pending: Layer, values: dict[str, Any]) -> Layer:
                 value=list(found) if OmegaConf.is_list(found) else found
             )
     except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0].rpartition("interpolation: ")[2]
+        cause = first_line(error).rpartition("interpolation: ")[2]
         missing = re.match(r"Interpolation key '(.*)' not found", cause)
         hint = suggestion(missing[1], flat) if missing else ""
         raise InputError(

@@ -24,7 +24,7 @@ from lm_ablate.config.written.layers import (
     entry,
     is_path_key,
 )
-from lm_ablate.errors import InputError
+from lm_ablate.errors import InputError, first_line
 
 # A comma makes no grid of these.
 _LISTS = {"evals", "eval_at", "pretrained_classes", "corpus.phrase_marks", "corpus.weights"}
@@ -107,7 +107,7 @@ def _parsed_by_hydra(key: str, given: Given, groups: Groups) -> list[Any]:
     except HydraException as error:
         if not _CALL.fullmatch(given.value):
             return [given.value]
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         raise InputError(f"{given.place}: {key} cannot be {given.value}: {cause}") from error
 
 

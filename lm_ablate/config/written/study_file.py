@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lm_ablate.config.written.layers import Given, Layer, entry
-from lm_ablate.errors import InputError, noted_in, suggestion
+from lm_ablate.errors import InputError, first_line, noted_in, suggestion
 from lm_ablate.storage import require_format
 from lm_ablate.text.reading.files import read_lines
 
@@ -211,7 +211,7 @@ class _Reader:
         try:
             return OmegaConf.to_container(OmegaConf.create(yaml.serialize(node)))
         except (yaml.YAMLError, OmegaConfBaseException) as error:
-            cause = str(error).splitlines()[0]
+            cause = first_line(error)
             raise InputError(f"{self._place(node)}: this list cannot be read: {cause}") from error
 
     def _rungs(self, node: yaml.Node, depth: int) -> list[Given]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lm_ablate.errors import InputError, missing_extra
+from lm_ablate.errors import InputError, first_line, missing_extra
 from lm_ablate.evals.data.task_files import named_splits, reported_splits
 from lm_ablate.evals.options import LabelledData, TaskData
 from lm_ablate.storage import atomic_file
@@ -31,7 +31,7 @@ def write_dataset(name: str, data: TaskData, folder: Path, tell: Tell) -> None:
             tell(len(loaded) / len(configs), 0)
             loaded.append(datasets.load_dataset(data.dataset, config, revision=data.revision))
     except Exception as error:  # The hub's client, its transport and `datasets` share no base.
-        reason = str(error).strip().partition("\n")[0][:200]
+        reason = first_line(error)[:200]
         raise InputError(f"{data.dataset} could not be downloaded ({reason}). {remedy}.") from error
     for number, splits in enumerate(loaded):
         for split in _wanted(name, data, [str(each) for each in splits]):

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data import groups
@@ -23,11 +22,8 @@ from lm_ablate.evals.data.task_files import (
     task_path,
 )
 from lm_ablate.evals.kinds import KINDS, EvalKind
-from lm_ablate.evals.options import CustomData, LabelledData, Recipe, TaskData
+from lm_ablate.evals.options import CustomData, LabelledData, TaskData
 from lm_ablate.text.reading.mends import encoding_warning, is_unicode_despite
-
-if TYPE_CHECKING:
-    from lm_ablate.objectives.base import Objective
 
 
 def prepare_task(
@@ -88,30 +84,6 @@ def read_task(name: str, kind: str, data: TaskData, own: EvalKind | None = None)
         shown = reported if data.has_any_file_names else reported.partition(".")[0]
         reading.notes.append(f"The reported split is '{shown}'.")
     return reading
-
-
-def check_fit(model: "Objective", options: Recipe) -> None:
-    """Refuse, before any training, what fine-tuning could not do with this model."""
-    longest = model.backbone.longest_input()
-    if longest is not None and options.length > longest:
-        raise InputError(
-            f"length is {options.length}, but the backbone has learned only {longest} positions. "
-            "Lower finetune.length, or pre-train with a larger data.length."
-        )
-    if options.bidirectional and model.reads_both_sides:
-        raise InputError(
-            f"bidirectional lifts a causal mask, and {type(model).__name__} has none. "
-            "Set it only in the autoregressive arms."
-        )
-    if options.bidirectional and model.backbone.is_sequential:
-        raise InputError(
-            "bidirectional lifts a causal mask, but this backbone can only read in turn."
-        )
-    if options.prune_heads:
-        from lm_ablate.evals.finetune.head_pruning import attention_layers
-
-        if not attention_layers(model.backbone):
-            raise InputError(f"{type(model.backbone).__name__} has no attention heads to prune.")
 
 
 @contextmanager

@@ -21,10 +21,10 @@ from lm_ablate.backbones.xl import TransformerXL
 from lm_ablate.errors import InputError, require_choice
 from lm_ablate.evals.batches import Numbers, scoring_batches, training_batches
 from lm_ablate.evals.data.examples import TaskFolder
-from lm_ablate.evals.data.tasks import check_fit
-from lm_ablate.evals.data.used_rows import UsedRows, decay_after
 from lm_ablate.evals.finetune.head_pruning import prune_heads
+from lm_ablate.evals.finetune.suitability import check_fit
 from lm_ablate.evals.finetune.task import FineTunedTask
+from lm_ablate.evals.finetune.used_rows import UsedRows, decay_after
 from lm_ablate.evals.inputs import Batch
 from lm_ablate.evals.kinds import KINDS, EvalKind
 from lm_ablate.evals.options import Recipe

@@ -86,7 +86,7 @@ def _row(cells: Sequence[Cell], *, numbers: bool) -> Iterator[str]:
     columns = [[(r"\quad " if i else "") + escape(line) for i, line in enumerate(label.stacked)]]
     for cell in others:
         lines = [escape(line.replace("-", "−") if numbers else line) for line in cell.stacked]
-        if cell.tone in ("better", "worse", "resolved"):
+        if cell.has_a_verdict:
             lines[-1] = rf"\textbf{{{lines[-1]}}}"
         columns.append(lines)
     for first, *rest in zip_longest(*columns, fillvalue=""):

@@ -51,7 +51,7 @@ def _row(cells: Sequence[Cell]) -> str:
     texts = []
     for cell in cells:
         lines = [escape(line) for line in cell.lines]
-        if cell.tone in ("better", "worse", "resolved"):
+        if cell.has_a_verdict:
             lines[-1] = f"**{lines[-1]}**"
         texts.append("<br>".join(lines))
     return f"| {' | '.join(texts)} |"

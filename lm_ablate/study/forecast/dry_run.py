@@ -188,4 +188,4 @@ def _disk_lines(plan: Plan, runs: list[_Runs], stages: Iterable[Stage]) -> list[
         tokens = stored_tokens(store, plan.study.runs)
         amount = f"~{size(tokens * _BYTES_PER_TOKEN)}" if tokens else "about as much as its text"
         lines.append(f"The token store takes {amount}, and twice that while it is built.")
-    return lines
+    return list(dict.fromkeys(lines))

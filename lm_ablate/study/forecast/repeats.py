@@ -5,10 +5,10 @@ from pathlib import Path
 
 from lm_ablate.plan.graph import Plan
 from lm_ablate.plan.stage import Stage, StageFolder
+from lm_ablate.plan.surveys import text_files
 from lm_ablate.storage import read_record
 from lm_ablate.text import store
 from lm_ablate.text.reading.files import content_suffix, is_parquet
-from lm_ablate.text.reading.sources import TEXT_FILE
 from lm_ablate.units import size
 
 _MOST_PASSES = 4  # Muennighoff et al. (2023) found that many almost as good as new text.
@@ -26,7 +26,7 @@ def repeat_warnings(plan: Plan) -> list[str]:
         files = text_files(plan.stages[path], plan.study.runs)
         tokens = stored_tokens(plan.stages[path], plan.study.runs)
         if tokens and budget > _MOST_PASSES * tokens:
-            on_disk = size(sum(file.stat().st_size for file in files))
+            on_disk = size(sum(file.stat().st_size for file in files if file.exists()))
             who = "" if len(some) == len(arms) else f" in {', '.join(some)}"
             warnings.append(
                 f"Warning: train.tokens={budget:,}{who} reads the corpus about "
@@ -37,18 +37,12 @@ def repeat_warnings(plan: Plan) -> list[str]:
     return warnings
 
 
-def text_files(stage: Stage, runs: Path) -> list[Path]:
-    """Of a token store. Empty while some are still to be fetched."""
-    files = [Path(file) for file, _ in stage.inputs]
-    files += [runs / p / TEXT_FILE for role, p in stage.parents.items() if role.startswith("text")]
-    return files if all(file.exists() for file in files) else []
-
-
 def stored_tokens(stage: Stage, runs: Path) -> float:
     """Counted if the store is built, else guessed from its files' sizes. 0 if unknown."""
     if (folder := StageFolder(runs, stage.path)).is_done:
         return read_record(folder.folder / store.RECORD_FILE, store.FORMAT)["tokens"]
-    return sum(map(_plain_bytes, text_files(stage, runs))) / _BYTES_PER_TOKEN
+    files = text_files(stage, runs)
+    return sum(map(_plain_bytes, files)) / _BYTES_PER_TOKEN if all(map(Path.exists, files)) else 0
 
 
 def _plain_bytes(file: Path) -> int:

@@ -83,6 +83,10 @@ def is_parquet(path: Path) -> bool:
     return start == b"PAR1" or (len(start) < 4 and content_suffix(path) == ".parquet")
 
 
+def damaged_parquet(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is not a whole Parquet file. It is cut short or damaged: {error}")
+
+
 def is_binary(path: Path, encoding: str = "utf-8") -> bool:
     start = first_bytes(path)
     is_wide = re.match(r"utf.?(16|32)", codec_of(path, encoding), re.IGNORECASE)

@@ -8,7 +8,13 @@ from itertools import chain, dropwhile, groupby, islice, takewhile
 from pathlib import Path
 
 from lm_ablate.errors import InputError, suggestion
-from lm_ablate.text.reading.files import MAX_LINE_CHARS, content_suffix, is_parquet, read_lines
+from lm_ablate.text.reading.files import (
+    MAX_LINE_CHARS,
+    content_suffix,
+    damaged_parquet,
+    is_parquet,
+    read_lines,
+)
 from lm_ablate.text.reading.sentences import Sentence
 
 ONCE_PLAIN_TEXT = ("xlnet", "babylm", "endoftext")
@@ -254,9 +260,7 @@ def _parquet_texts(path: Path, field: str) -> Iterator[str]:
         for batch in file.iter_batches(256, columns=[field], use_threads=False):
             yield from (_as_text(text, field, str(path)) for text in batch[field].to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(
-            f"{path} is not a whole Parquet file. It is cut short or damaged: {error}"
-        ) from error
+        raise damaged_parquet(path, error) from error
 
 
 def _as_text(value: object, field: str, place: str) -> str:

@@ -13,7 +13,7 @@ from lm_ablate import AutoregressiveLM, MaskedLM, TransformerXL
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data.groups import sentences_of_phrases
 from lm_ablate.evals.data.task_files import fetch_task, task_files
-from lm_ablate.evals.data.tasks import check_fit
+from lm_ablate.evals.finetune.suitability import check_fit
 from lm_ablate.evals.kinds import KINDS
 from lm_ablate.text.layout import Layout
 from tests.evals.tasks import (

@@ -18,7 +18,13 @@ from lm_ablate.evals.data.readers import headers
 from lm_ablate.evals.data.readers.delimited import DelimitedFile, column_name
 from lm_ablate.evals.data.task_files import subset_in
 from lm_ablate.evals.options import TaskData
-from lm_ablate.text.reading.files import content_suffix, is_binary, is_parquet, read_lines
+from lm_ablate.text.reading.files import (
+    content_suffix,
+    damaged_parquet,
+    is_binary,
+    is_parquet,
+    read_lines,
+)
 
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 _NOT_SPACE = re.compile(r"\S")
@@ -215,9 +221,7 @@ class Source:
             for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
                 yield Row.of(f"{self.path}, row {number}", row)
         except (pa.ArrowException, OSError) as error:
-            raise InputError(
-                f"{self.path} is not a whole Parquet file. It is cut short or damaged: {error}"
-            ) from error
+            raise damaged_parquet(self.path, error) from error
 
     def _json_rows(self, text: str) -> Iterator[Row]:
         """One object after another, whether on a line each or not, or a list of them."""

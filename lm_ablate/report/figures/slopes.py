@@ -15,7 +15,7 @@ from lm_ablate.report.stats.analysis import Column, Effect
 _AXIS_NAMES = {"corpus.tokens": "Tokens in the corpus", "train.tokens": "Input tokens"}
 
 
-def draw_trends(columns: Sequence[Column]) -> Drawing | None:
+def draw_slopes(columns: Sequence[Column]) -> Drawing | None:
     found = [
         (column, key, effects)
         for key in _AXIS_NAMES

@@ -41,6 +41,7 @@ class EvalInfo:
     finetune_seeds: int = 1
     is_published_data: bool = True  # False for a subset, a stand-in or a split of our own.
     notes: tuple[str, ...] = ()  # Data sizes, overlap with the corpus, and so on.
+    pretrain_seeds: int | None = None  # If only each arm's first so many are asked for.
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ _WATCHING = re.compile(
     r"lightning\.[\w.]*(Monitor|ModelSummary|ProgressBar|ModelCheckpoint)", re.ASCII
 )
 # Of an eval's options.
-_PRESENTATION = ("title", "metrics", "micro_batch", "seeds", "skip", "get_from")
+_PRESENTATION = ("title", "metrics", "micro_batch", "seeds", "skip", "get_from", "pretrain_seeds")
 
 
 def reads_corpus(arm: Arm) -> bool:

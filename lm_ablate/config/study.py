@@ -65,6 +65,9 @@ class Arm:
     def options_of(self, name: str) -> EvalOptions:
         return self.kind_of(name).options(**self.section(f"evals.{name}"))
 
+    def pretrain_seeds_for(self, name: str) -> int | None:
+        return self.settings.get(f"evals.{name}.pretrain_seeds")
+
     def source_of(self, name: str) -> str:
         """What the eval reads here: the "corpus", a "text" or "files"."""
         kind, options = self.kind_of(name), self.section(f"evals.{name}")

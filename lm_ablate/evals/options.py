@@ -59,6 +59,7 @@ class EvalOptions(Checked):
     metrics: list[str] = field(default_factory=list)  # Those that the table shows.
     skip: bool = False  # Leaves it out for this arm.
     get_from: str | None = added(None)  # Where its files are to be had, for messages.
+    pretrain_seeds: Count | None = added(None)  # Only the models of the first so many get it.
 
 
 @dataclass

@@ -102,6 +102,8 @@ class Plan(InputPlan):
     def _add_cells(self, arm: Arm, seed: int, model: Stage) -> None:
         self.cells.append(Cell(arm.name, seed, None, None, model.path, arm.rung))
         for name in arm.evals:
+            if seed not in self.study.seeds_of(arm)[: arm.pretrain_seeds_for(name)]:
+                continue
             self.overlap(arm, name)
             count = arm.settings.get(f"evals.{name}.seeds")
             for at in [None, *checkpoint_shares(arm)]:

@@ -154,4 +154,5 @@ def _eval_info(column: PlannedEval, runs: Path, states: States) -> EvalInfo:
         column.finetune_seeds,
         is_published,
         tuple(dict.fromkeys(notes)),
+        column.pretrain_seeds,
     )

@@ -30,6 +30,7 @@ class PlannedEval:
     tasks: list[str]  # The paths of the stages that describe its data.
     overlaps: list[str]
     measures: dict[str, Metric]  # For each of `metrics`.
+    pretrain_seeds: int | None = None  # The fewest that any arm limits it to.
 
 
 @dataclass
@@ -222,6 +223,9 @@ def _columns(plan: Plan) -> list[PlannedEval]:
         shares = sorted({share for arm in arms for share in checkpoint_shares(arm)})
         title, metrics = options["title"] or name, options["metrics"]
         measures = {metric: arms[0].kind_of(name).metric(metric) for metric in metrics}
-        for column in [*(f"{name}@{share:g}" for share in shares), name]:
-            columns.append(PlannedEval(column, title, metrics, seeds, tasks, overlaps, measures))
+        limit = min(filter(None, (arm.pretrain_seeds_for(name) for arm in arms)), default=None)
+        columns += [
+            PlannedEval(column, title, metrics, seeds, tasks, overlaps, measures, limit)
+            for column in [*(f"{name}@{share:g}" for share in shares), name]
+        ]
     return columns

@@ -153,3 +153,15 @@ def test_a_pack_carries_the_search_that_its_settings_came_from(here, tmp_path):
 def test_an_unknown_part_is_refused_before_anything_runs(here, flag, cause):
     assert cause in here.run("run", here.study(STUDY), *flag, status=2).errors
     assert not here.done()
+
+
+def test_an_eval_limited_to_one_seed_leaves_no_hole_and_keeps_its_key(here):
+    study = here.study("seeds: 2\nevals: [cloze]\narms: {masked: {seed_offset: 5}}")
+    here.run("run", study, "evals.cloze.pretrain_seeds=1")
+    scored = {(seed, name) for _, seed, name, _ in here.scores()}
+    assert scored == {(5, "cloze"), (5, "heldout"), (6, "heldout")}
+    table = here.report("table.md")
+    assert "1 of 2 seeds" in table
+    assert "INCOMPLETE" not in table
+    assert "Not finished" not in table
+    assert "and 1 are to run" in here.run("run", study).errors

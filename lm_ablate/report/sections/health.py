@@ -224,7 +224,7 @@ def _missing(results: StudyResults, arm: ArmInfo) -> Iterator[_Finding]:
     for info in results.evals:
         seeds = tuple(
             seed
-            for seed in arm.seeds
+            for seed in arm.seeds[: info.pretrain_seeds]
             if seed not in untrained and not stopped[seed, None]
             if done[seed, info.name] + stopped[seed, info.name] < info.finetune_seeds
         )

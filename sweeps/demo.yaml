@@ -1,4 +1,4 @@
-# A first study that needs no data and no network: three objectives and the control, on the State
+# A first study that needs no data and no network: three objectives at two lengths, on the State
 # of the Union addresses (American Presidency Project). Three seeds are the fewest that give verdicts.
 base:
   scale: tiny
@@ -10,14 +10,18 @@ base:
   data.length: 32
   train: {tokens: 400000, batch: 32, rate: 5.0e-3}
   trainer.validation_tokens: 4096
-  finetune: {length: 64, train_examples: 2000, rate: 2.0e-3}
-  evals.cloze: {passages: 1500, length: 24}
+  finetune: {length: 64, train_examples: 2000, rate: 2.0e-3} # For 'evals=[cloze,century]'.
+  evals.cloze: {passages: 1500, length: 24, metrics: [loss, chain_loss]}
   evals.heldout.tokens: 20000
 seeds: 3
-evals: [cloze, century]
+evals: [cloze]
+primary: cloze.loss
+
+ladder:
+  - train.tokens: 100000
+  - {}
 
 arms:
-  no pre-training: {objective: none}
-  masked: {objective: mlm, vs: no pre-training}
-  autoregressive: {objective: ar, vs: masked}
+  masked: {objective: mlm}
   permutation: {objective: plm, vs: masked}
+  autoregressive: {objective: ar, vs: masked}

@@ -103,7 +103,9 @@ def resolve_study(
     is_as_meant = not problems
     problems += _twins(resolved, overrides) if is_as_meant else []
     if is_as_meant:
-        problems += order_problems(resolved, rungs)
+        problems += (disorder := list(order_problems(resolved, rungs)))
+        if disorder and "train.tokens" in overrides and "ladder" not in overrides:
+            return _without_ladder(study, arguments, config_dir, needs_text)
         resolved.notes += branching_notes(resolved)
         with noted_in(problems):
             read_planned(resolved, general, whole["primary"])
@@ -117,6 +119,15 @@ def resolve_study(
             resolved.search = read_search(file.tune, resolved, groups)
     # Alone, a missing file is found by the plan, so that `--cfg` works without the data.
     raise_problems(problems and problems + _missing_files(resolved))
+    return resolved
+
+
+def _without_ladder(
+    study: str | None, arguments: Sequence[str], config_dir: Path | None, needs_text: bool
+) -> Study:
+    """Shortening a study for a try is no error, even to below its lower rungs."""
+    resolved = resolve_study(study, [*arguments, "ladder=[]"], config_dir, needs_text=needs_text)
+    resolved.notes.append("The ladder is left out, since train.tokens is not above its rungs.")
     return resolved
 
 

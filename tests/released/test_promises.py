@@ -28,6 +28,7 @@ INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 # Their outcomes have grown since. Scoring them again takes seconds, and trains nothing.
 RESCORED = ("cloze", "heldout", "blimp")
 FRAGILE_ARM = "repeats, 1 layer"  # Its released settings left some seeds on the plateau.
+DEMOS_CONTROL = ("demo", "no pre-training")  # It trained nothing.
 
 
 @pytest.fixture
@@ -61,6 +62,7 @@ def test_shipped_studies_keep_their_pretraining(stored, command):
         path
         for path, label in STAGE_KEYS[command].items()
         if path.startswith("pretrain/") and not label.startswith(FRAGILE_ARM)
+        if (name, label.partition(",")[0]) != DEMOS_CONTROL
     }
     assert released <= surface.planned_stages(name, arguments).keys()
 

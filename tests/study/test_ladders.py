@@ -206,6 +206,13 @@ def test_the_command_line_can_drop_the_ladder_and_the_primary_eval(here):
         resolve_study(study, ["train.tokens=5k"])
 
 
+def test_a_study_that_is_shortened_to_below_its_ladder_runs_without_it():
+    short, longer = (resolve_study("demo", [f"train.tokens={n}"]) for n in ("20k", "200k"))
+    assert {(arm.rung, arm.settings["train.tokens"]) for arm in short.arms} == {(None, 20_000)}
+    assert any("The ladder is left out" in note for note in short.notes)
+    assert {arm.settings["train.tokens"] for arm in longer.arms} == {100_000, 200_000}
+
+
 def test_the_dry_run_counts_a_trunk_once(here):
     def flops(*words):
         printed = here.run("run", here.study(""), *words, ladder(100, 200, 400), "--dry-run").output

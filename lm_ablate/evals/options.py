@@ -146,7 +146,7 @@ class TaskData(Checked):
     dataset: str | None = None  # On the Hugging Face Hub; used if there is no `path`.
     dataset_config: str | None = None
     revision: str | None = None
-    builtin: str | None = None  # Data that the package makes itself, as for the demo.
+    builtin: str | None = None  # Data that the package makes itself.
     encoding: str = "utf-8"
     quotes: str = "auto"  # In a table: `csv` if they enclose cells, `literal` if they are text.
     validation_share: Chance = 0.05

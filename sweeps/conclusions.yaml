@@ -20,7 +20,7 @@ tune:
   sampler: grid
   prune: false
   space:
-    train.rate: [5.0e-3, 1.0e-2, 2.0e-2]
+    train.rate: [5.0e-3, 1.0e-2, 1.4e-2, 2.0e-2]
 
 arms:
   BERT:

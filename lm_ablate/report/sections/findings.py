@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from lm_ablate.report import wording
 from lm_ablate.report.sections.health import Flag
+from lm_ablate.report.sections.theory import theory_finding
 from lm_ablate.report.stats.analysis import Column, Effect, Verdict
 from lm_ablate.report.stats.estimate import FEWEST_SEEDS
 from lm_ablate.report.stats.ladder import Climb, Ladder, Trend
@@ -37,7 +38,9 @@ def findings_of(
     lines = [" ".join(_sentences(row, columns, ladder, confounds)) for row in shown]
     if more := len(rows) - len(shown):
         lines.append(f"The tables have {wording.counted(more, 'more comparison')}.")
-    if not rows:
+    if results.theory:
+        lines.insert(0, theory_finding(results, columns))
+    elif not rows:
         is_alone = bool(columns) and not any(column.effects for column in columns)
         lines.append(
             "No arm is compared with another." if is_alone else "No comparison has a result."

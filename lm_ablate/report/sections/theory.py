@@ -19,6 +19,15 @@ def theory_table(results: StudyResults, columns: Sequence[Column]) -> Table:
     return Table("theory", "Beside theory", header, rows, legend)
 
 
+def theory_finding(results: StudyResults, columns: Sequence[Column]) -> str:
+    samples = {(arm, c.key): sample for c in columns for arm, sample in c.samples.items()}
+    scored = [(p, samples[p.arm, p.key]) for p in results.theory if (p.arm, p.key) in samples]
+    met = [(each, sample) for each, sample in scored if agrees(each, sample.mean)]
+    firm = sum(all(agrees(each, score) for score in sample.scores) for each, sample in met)
+    measured = wording.counted(len(scored), "measured value")
+    return f"Theory holds for {len(met)} of {measured}, and for {firm} on every seed."
+
+
 def _row(prediction: Prediction, column: Column | None) -> list[Cell]:
     theory = prediction.text.partition(" within")[0]
     theory += f" = {prediction.value:.3f}" * ("ln" in theory)

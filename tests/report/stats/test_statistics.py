@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from lm_ablate.evals.outcome import ExampleValues
-from lm_ablate.report.sections.theory import theory_table
+from lm_ablate.report.sections.theory import theory_finding, theory_table
 from lm_ablate.report.stats.analysis import analyse
 from lm_ablate.report.stats.estimate import Interval
 from lm_ablate.report.stats.samples import group_influence
@@ -291,3 +291,6 @@ def test_theory_names_the_seeds_that_a_mean_would_hide(tmp_path):
     prediction = Prediction("a", column.key, "", 0.0, 0.15, "0")
     table = theory_table(replace(results, theory=(prediction,)), [column])
     assert table.rows[0][-1].main == "yes, but not on 1 of 10 seeds"
+    wrong, exact = replace(prediction, value=1.0), replace(prediction, tolerance=2)
+    finding = theory_finding(replace(results, theory=(prediction, wrong, exact)), [column])
+    assert finding == "Theory holds for 2 of 3 measured values, and for 1 on every seed."

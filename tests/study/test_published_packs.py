@@ -16,7 +16,9 @@ README_COLUMNS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["xlnet", "spans", "recipes", "laptop", "starts", "worth"])
+@pytest.mark.parametrize(
+    "name", ["xlnet", "spans", "recipes", "laptop", "starts", "worth", "claims"]
+)
 @pytest.mark.lengthy
 def test_a_published_pack_rebuilds_its_tables(here, name):
     here.run("merge", str(RESULTS / name))

@@ -1,0 +1,26 @@
+# One arm of `conclusions` and its control, on a seed that it does not report. It fixed that study's
+# primary column, margins and fine-tuning.
+base:
+  scale: laptop
+  corpus: wikibooks # Unless corpus.path is given.
+  seed_offset: 1000
+  data.segments: 2
+  finetune.rate: [5.0e-4, 1.5e-3, 4.5e-3]
+  evals.mnli.epochs: 1
+  evals.squad1: {epochs: 1, train_examples: 12000, test_examples: 3000}
+evals: [cloze, likelihood, context, lambada, zorro, pos, relations]
+
+ladder:
+  - train.tokens: 2.5M
+  - train.tokens: 7M
+  - train.tokens: 20M
+    evals: [cloze, likelihood, context, lambada, zorro, pos, relations, ner, sst2, mnli, squad1, race]
+
+arms:
+  XLNet:
+    objective: plm
+    backbone: xl
+    data: {cls: last, overlap: true, direction: both}
+    targets.spans: true
+    vs: untrained
+  untrained: {objective: none, backbone: xl}

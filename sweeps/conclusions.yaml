@@ -6,6 +6,7 @@ base:
   data.segments: 2
   finetune.rate: [5.0e-4, 1.5e-3, 4.5e-3]
   evals.mnli.epochs: 1
+  evals.race.epochs: 3
   evals.squad1: {epochs: 1, train_examples: 12000, test_examples: 3000}
 seeds: 3
 evals: [cloze, likelihood, context, lambada, zorro, pos, relations]

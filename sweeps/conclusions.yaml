@@ -5,11 +5,33 @@ base:
   corpus: wikibooks # Unless corpus.path is given.
   data.segments: 2
   finetune.rate: [5.0e-4, 1.5e-3, 4.5e-3]
+  # Window and memory end at 192 tokens, so each word to recall is one that the memory holds.
+  evals.context: {targets: 4000, lengths: [32, 128, 192]}
   evals.mnli.epochs: 1
   evals.race.epochs: 3
   evals.squad1: {epochs: 1, train_examples: 12000, test_examples: 3000}
 seeds: 3
 evals: [cloze, likelihood, context, lambada, zorro, pos, relations]
+
+primary: context.recall_loss
+# What a quarter more compute brought between the pilot's top rungs. For a task, one point.
+margins:
+  cloze.accuracy: 1.0
+  cloze.loss: 0.09
+  cloze.chain_loss: 0.2
+  likelihood.bits_per_byte: 0.03
+  context.loss: 0.05
+  context.recall_loss: 0.04
+  lambada.loss: 0.18
+  zorro.accuracy: 0.4
+  pos.accuracy: 0.2
+  relations.accuracy: 0.2
+  ner.f1: 1.0
+  sst2.accuracy: 1.0
+  mnli.accuracy: 1.0
+  mnli.accuracy_mismatched: 1.0
+  squad1.f1: 1.0
+  race.accuracy: 1.0
 
 ladder:
   - train.tokens: 2.5M

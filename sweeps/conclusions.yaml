@@ -4,12 +4,15 @@ base:
   scale: laptop
   corpus: wikibooks # Unless corpus.path is given.
   data.segments: 2
-  finetune.rate: [5.0e-4, 1.5e-3, 4.5e-3]
   # Window and memory end at 192 tokens, so each word to recall is one that the memory holds.
   evals.context: {targets: 4000, lengths: [32, 128, 192]}
-  evals.mnli.epochs: 1
+  # From the study `pilot`: 4.5e-3 was never best, and SST-2 and MNLI chose its lowest rate, 5e-4.
+  # Where its arm did not clear the control, one seed shows the floor.
+  finetune.rate: [5.0e-4, 1.5e-3]
+  evals.sst2: {rate: [2.0e-4, 5.0e-4], pretrain_seeds: 1}
+  evals.mnli: {rate: [2.0e-4, 5.0e-4], epochs: 1}
+  evals.squad1: {epochs: 1, train_examples: 12000, test_examples: 3000, pretrain_seeds: 1}
   evals.race.epochs: 3
-  evals.squad1: {epochs: 1, train_examples: 12000, test_examples: 3000}
 seeds: 3
 evals: [cloze, likelihood, context, lambada, zorro, pos, relations]
 

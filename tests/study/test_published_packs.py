@@ -17,7 +17,7 @@ README_COLUMNS = [
 
 
 @pytest.mark.parametrize(
-    "name", ["xlnet", "spans", "recipes", "laptop", "starts", "worth", "claims"]
+    "name", ["xlnet", "spans", "recipes", "laptop", "starts", "worth", "claims", "pilot"]
 )
 @pytest.mark.lengthy
 def test_a_published_pack_rebuilds_its_tables(here, name):

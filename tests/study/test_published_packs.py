@@ -16,7 +16,10 @@ README_COLUMNS = [
 ]
 
 
-@pytest.mark.parametrize("name", sorted(pack.stem for pack in RESULTS.glob("*/*.pack")))
+@pytest.mark.parametrize(
+    "name",
+    ["xlnet", "spans", "recipes", "laptop", "starts", "worth", "claims", "pilot", "conclusions"],
+)
 @pytest.mark.lengthy
 def test_a_published_pack_rebuilds_its_tables(here, name):
     here.run("merge", str(RESULTS / name))

@@ -1,0 +1,16 @@
+# What can a model of this size reach on the tasks of `conclusions`? BERT-Tiny (Turc et al., 2019)
+# has the same two layers of width 128, but 30,522 pieces, and was pre-trained on all of BERT's text.
+base:
+  scale: laptop
+  pretrained: google/bert_uncased_L-2_H-128_A-2
+  train.tokens: 0
+  finetune.rate: [5.0e-4, 1.5e-3]
+  evals.sst2.rate: [2.0e-4, 5.0e-4]
+  evals.mnli: {rate: [2.0e-4, 5.0e-4], epochs: 1}
+  evals.squad1: {epochs: 1, train_examples: 12000, test_examples: 3000, head: bert}
+  evals.race.epochs: 3
+seeds: 1
+evals: [ner, sst2, mnli, squad1, race]
+
+arms:
+  BERT-Tiny: {}

@@ -31,6 +31,6 @@ for language, text in re.findall(r"^```(\w+)\n(.*?)^```", PAGE.read_text("utf-8"
     elif language == "sh":
         for line in text.splitlines():
             run(line)
-for made in ("figures/ladder.pdf", "figures/effects.pdf", "table.tex", "comb.pack"):
+for made in ("figures/primary.pdf", "figures/effects.pdf", "table.tex", "comb.pack"):
     if not Path("results/comb", made).is_file():
         sys.exit(f"The tutorial did not make {made}.")

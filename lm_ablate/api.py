@@ -220,6 +220,6 @@ def _target_of(kind: type) -> str:
 
 
 def _frame(text: str) -> pd.DataFrame:
-    exact: dict[str, Any] = {"float_precision": "round_trip", "keep_default_na": False}
-    names = dict.fromkeys(_NAMES, records.name_in)
-    return pd.read_csv(io.StringIO(text), converters=names, na_values=[""], **exact)
+    readers: dict[str, Any] = dict.fromkeys(_NAMES, records.name_in)
+    readers["value"] = float  # pandas' own parser may change the last of 17 digits.
+    return pd.read_csv(io.StringIO(text), converters=readers, na_values=[""], keep_default_na=False)

@@ -77,6 +77,7 @@ def _figures(report: Report) -> dict[str, Drawing | None]:
     return {
         "effects": draw_forest("effects", [(c, c.differences) for c in report.columns]),
         "ladder": draw_ladder(report.ladder),
+        "primary": draw_ladder(report.ladder, only_primary=True),
         "factors": draw_forest("factors", [(c, c.grid_effects) for c in report.columns]),
         "trends": draw_slopes(report.columns),
         "context": draw_context(report.results),

@@ -39,7 +39,7 @@ def test_a_hydra_apps_config_runs_with_an_imported_class_and_gives_the_files(
         assert hydra.compose("config").rate == 0.002
     assert sys.modules.pop("own_module") is own and "done: NA, seed 0" in capsys.readouterr().out
 
-    written = pd.read_csv("results/app/scores.csv", float_precision="round_trip")
+    written = pd.read_csv("results/app/scores.csv", converters={"value": float})
     assert found.scores.value.equals(written.value) and {*found.scores.arm} == {"NA", "=<b>"}
     assert {*found.effects.baseline} == {"NA"} and "Cloze" in repr(found)
     assert "=&lt;b&gt;" in found._repr_html_() and "<b>" not in found._repr_html_()

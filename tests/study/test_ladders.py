@@ -120,6 +120,8 @@ def test_a_ladders_report_pack_and_models(here):
     assert "holds" in set(found.effects.query("kind == 'trend' and primary").verdict)
     assert [found.model("quick", rung=n).backbone.width for n in (0, None)] == [16, 32]
     assert "Effects by rung" in here.report("table.tex")
+    every, primary = (here.report(f"figures/{name}.svg") for name in ("ladder", "primary"))
+    assert "accuracy" in every and "accuracy" not in primary and "quick vs slow" in primary
     assert list(here.folder.glob("runs/tensorboard/study/quick, rung 1/seed2/pretrain/events*"))
     assert "Open comparisons" in here.run("power", "study").output
 

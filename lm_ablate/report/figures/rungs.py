@@ -14,12 +14,15 @@ from lm_ablate.report.stats.ladder import Climb, Ladder
 _NUDGE = 1.035  # Between two comparisons' points, so that their intervals do not hide each other.
 
 
-def draw_ladder(ladder: Ladder | None) -> Drawing | None:
+def draw_ladder(ladder: Ladder | None, only_primary: bool = False) -> Drawing | None:
     """Comparisons with the control would dwarf the rest, and are left out if there are others."""
-    if ladder is None or not ladder.climbs:
+    if ladder is None:
+        return None
+    wanted = [climb for climb in ladder.climbs if climb.column.is_primary or not only_primary]
+    if not wanted:
         return None
     controls = {arm.name for arm in ladder.rungs[-1].results.arms if arm.is_control}
-    climbs = [c for c in ladder.climbs if controls.isdisjoint(c.contrast.weights)] or ladder.climbs
+    climbs = [climb for climb in wanted if controls.isdisjoint(climb.contrast.weights)] or wanted
     by_column = defaultdict(list)
     for climb in sorted(climbs, key=lambda climb: not climb.column.is_primary):
         by_column[climb.column.key].append(climb)
@@ -35,7 +38,8 @@ def draw_ladder(ladder: Ladder | None) -> Drawing | None:
         legend_beside(figure, keys)
         return figure
 
-    return draw("ladder", make, [*labels, *(wording.panel_title(c.column) for c in climbs)])
+    name = "primary" if only_primary else "ladder"
+    return draw(name, make, [*labels, *(wording.panel_title(c.column) for c in climbs)])
 
 
 def _panel(axes: Axes, climbs: list[Climb], labels: list[str]) -> None:

@@ -72,8 +72,9 @@ def changed_settings(
 ) -> list[Change]:
     altered = sorted(key for key in old.keys() & new.keys() if old[key] != new[key])
     factors = {key: _choice_behind(key, altered, (old, new)) for key in altered}
-    for key in sorted(old.keys() ^ new.keys()):
-        factors[key] = _cause(key, old.get(key, new.get(key)), altered, skipped)
+    unscored = tuple(f"evals.{name}." for name in skipped)  # The two are not compared on these.
+    for key in sorted(key for key in old.keys() ^ new.keys() if not key.startswith(unscored)):
+        factors[key] = _cause(key, old.get(key, new.get(key)), altered)
     changes = [
         Change(key, _shown(old, key), _shown(new, key), factor) for key, factor in factors.items()
     ]
@@ -91,7 +92,7 @@ def _choice_behind(key: str, altered: Sequence[str], arms: Sequence[Mapping[str,
     return group if group is not None and group in altered else key
 
 
-def _cause(key: str, value: Any, altered: Sequence[str], skipped: Sequence[str]) -> str:
+def _cause(key: str, value: Any, altered: Sequence[str]) -> str:
     """The choice that made a key appear or vanish."""
     section = key.rpartition(".")[0]
     groups = [group for group in GROUPS if group in altered]
@@ -99,8 +100,7 @@ def _cause(key: str, value: Any, altered: Sequence[str], skipped: Sequence[str])
         return key
     if key.partition(".")[0] in groups:
         return key.partition(".")[0]
-    # An eval's option is a factor of its own, unless one of the arms skips that eval.
-    if groups and (not key.startswith("evals.") or key.split(".")[1] in skipped):
+    if groups and not key.startswith("evals."):  # An eval's option is a factor of its own.
         return groups[0]
     switches = [other for other in altered if section and other.rpartition(".")[0] == section]
     return switches[0] if switches else key

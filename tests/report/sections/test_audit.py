@@ -63,10 +63,11 @@ def test_settings_that_follow_from_a_choice_share_a_line():
     )
 
 
-def test_an_eval_that_an_arm_skips_is_no_factor():
+def test_an_eval_that_an_arm_skips_is_not_listed():
     old = BASE | {"evals.cloze.kind": "cloze", "evals.cloze.length": 32}
     found = audit({"objective": "none", "backbone": "vanilla"}, old, skipped=("cloze",))
     assert {change.factor for change in found.changes} == {"objective"}
+    assert not any(change.key.startswith("evals.") for change in found.changes)
     assert found.warnings == []
 
 

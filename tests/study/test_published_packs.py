@@ -39,7 +39,7 @@ def rounded_like(cell, numbers):
     """The cell, with these numbers in place of its own."""
     numbers = iter(numbers)
     return re.sub(
-        r"([-+]?)\d+\.(\d+)",
+        r"([-+]?)\d+\.?(\d*)",
         lambda own: f"{next(numbers):{'+' * bool(own[1])}.{len(own[2])}f}",
         cell,
     )

@@ -31,6 +31,7 @@ from lm_ablate.pipeline.surveys import (
 from lm_ablate.pipeline.text_stages import shard_corpus
 from lm_ablate.settings import field_values, fields_of, part_of
 from lm_ablate.store.folders import StageFolder
+from lm_ablate.text.reading.chunks import Documents, chunks_of
 from lm_ablate.text.reading.corpus import (
     Corpus,
     CorpusFormat,
@@ -41,7 +42,6 @@ from lm_ablate.text.reading.corpus import (
 from lm_ablate.text.reading.documents import is_as_written, text_of
 from lm_ablate.text.reading.files import find_files
 from lm_ablate.text.reading.sentences import chinese_sentences
-from lm_ablate.text.reading.shards import Documents, shards_of
 from lm_ablate.text.reading.sources import TASK_FILES, TEXT_FILE, write_builtin
 from lm_ablate.text.reading.survey import count_formats, script_without_spaces, unspaced_script
 from lm_ablate.text.splits import SPLITS
@@ -221,7 +221,7 @@ def _describe_text(corpus: Corpus, key: str) -> Description:
     totals: Counter[str] = Counter()
     samples: list[list[str]] = []
     notes = reading_warnings(corpus, key)
-    for counts, first in in_parallel(_count, shards_of(corpus), 2):
+    for counts, first in in_parallel(_count, chunks_of(corpus), 2):
         totals, samples = totals + counts, (samples + first)[:_DOCUMENTS]
         if totals["characters"] > _MAX_CHARS:
             notes.append(f"The counts are of its first {totals['characters']:,} characters.")

@@ -29,8 +29,8 @@ from lm_ablate.text.disk_arrays import (
     running_totals,
 )
 from lm_ablate.text.encoding import DOCUMENT_START, Encoder, document_hash
+from lm_ablate.text.reading.chunks import Chunk, Documents, chunks_of
 from lm_ablate.text.reading.documents import is_later_part, text_of
-from lm_ablate.text.reading.shards import Documents, Shard, shards_of
 from lm_ablate.text.splits import SPLITS, assign_splits
 from lm_ablate.text.token_shards.reading import Extent, RawIds, ShardTokens, read_places
 from lm_ablate.text.tokenizers.interface import Tokenizer
@@ -44,7 +44,7 @@ RECORD_FILE, SELECTION_FILE = "store.json", "selection.json"
 INDEX_COLUMNS = dict.fromkeys(("offsets", "places", "groups", "train"), "<i8")
 INDEX_COLUMNS |= {"hashes": "<u8", "sources": "<i4"}
 DEFAULT_HELDOUT = 0.01  # The least fraction of the tokens in each held-out split.
-_PARTS_FOLDER = "parts"  # The encoded shards, which outlast an interrupted build.
+_PARTS_FOLDER = "parts"  # The encoded chunks, which outlast an interrupted build.
 _BINARY_FILES = ("tokens.bin", "flags.bin")
 _ENDS_CHECKED = 64  # About so many documents are checked whenever a store is opened.
 _BLOCK_TOKENS = 1 << 17
@@ -302,7 +302,7 @@ def build_store(
     """Encode documents, given as sentences, holding only a few in memory at a time.
 
     `others` are further sources, which can then be given weights. `resumes` says that an earlier
-    attempt in this folder had the same tokenizer and settings, so its finished shards are kept.
+    attempt in this folder had the same tokenizer and settings, so its finished chunks are kept.
     """
     if not 0 < heldout < 1 / 3:
         raise InputError(f"corpus.heldout is {heldout}; it must lie between 0 and 1/3.")
@@ -371,19 +371,19 @@ class _EncodedCorpus:
 def _encode_corpus(
     sources: Sequence[Documents], encoder: Encoder, dtype: str, folder: Path, workers: int
 ) -> _EncodedCorpus:
-    """Writes the tokens and flags, shard by shard. Parts in `folder` must be of this `encoder`."""
+    """Writes the tokens and flags, chunk by chunk. Parts in `folder` must be of this `encoder`."""
 
     def encode(item: tuple[int, tuple[int, Documents]]) -> tuple[int, Path]:
-        number, (source, shard) = item
-        pieces = shard.pieces if isinstance(shard, Shard) else []
+        number, (source, chunk) = item
+        pieces = chunk.pieces if isinstance(chunk, Chunk) else []
         content = [[piece.paragraphs, list(map(text_of, piece.documents))] for piece in pieces]
         part = folder / _PARTS_FOLDER / f"{number}-{digest(content)}.npz"
         if not part.exists():
-            _write_part(shard, encoder, dtype, part)
+            _write_part(chunk, encoder, dtype, part)
         return source, part
 
-    shards = ((n, shard) for n, source in enumerate(sources) for shard in shards_of(source))
-    parts = list(in_parallel(encode, enumerate(shards), workers))
+    chunks = ((n, chunk) for n, source in enumerate(sources) for chunk in chunks_of(source))
+    parts = list(in_parallel(encode, enumerate(chunks), workers))
     for name in _BINARY_FILES:
         with atomic_file(folder / name) as whole:
             for _, part in parts:

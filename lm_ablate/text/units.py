@@ -9,8 +9,8 @@ from itertools import pairwise
 
 import regex
 
+from lm_ablate.text.reading.chunks import Documents, sample_sentences
 from lm_ablate.text.reading.sentences import HAN
-from lm_ablate.text.reading.shards import Documents, sample_sentences
 
 Range = tuple[int, int]  # Of characters.
 

@@ -10,7 +10,7 @@ from lm_ablate.evals.material import Material
 from lm_ablate.evals.zero_shot.words import RunningText
 from lm_ablate.text.lanes import Lanes
 from lm_ablate.text.layout import Layout
-from lm_ablate.text.reading import shards
+from lm_ablate.text.reading import chunks
 from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.splits import assign_splits
 from lm_ablate.text.store import build_store
@@ -80,7 +80,7 @@ def assert_same_partition(one, other):
 
 
 def test_the_store_and_the_held_out_text_name_the_source(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_CHARS", 300)  # So that a book spans several shards.
+    monkeypatch.setattr(chunks, "CHUNK_CHARS", 300)  # So that a book spans several chunks.
     corpus = books_in(tmp_path, 30)
     store = build_store(corpus, tokenizer, tmp_path / "store")
     books = np.array(

@@ -15,9 +15,9 @@ from lm_ablate.evals.options import corpus_errors_named_for
 from lm_ablate.parallel import in_parallel
 from lm_ablate.text.disk_arrays import blocks_of
 from lm_ablate.text.encoding import document_hash
+from lm_ablate.text.reading.chunks import Documents, chunks_of
 from lm_ablate.text.reading.corpus import Corpus
 from lm_ablate.text.reading.documents import is_later_part, text_of
-from lm_ablate.text.reading.shards import Documents, shards_of
 from lm_ablate.text.splits import ensure_several_units, source_keys
 from lm_ablate.text.store import TokenStore
 
@@ -56,15 +56,15 @@ def write_unread_text(
             found |= zip(own, store.texts(documents), strict=True)
     kept = {*wanted["test"], *wanted["validation"]}
 
-    def held_out(shard: Documents) -> list[tuple[int, str]]:
+    def held_out(chunk: Documents) -> list[tuple[int, str]]:
         return [
             (number, text)
-            for text in map(text_of, shard)
+            for text in map(text_of, chunk)
             if (number := document_hash(text)) in kept
         ]
 
-    shards = chain.from_iterable(map(shards_of, corpora))
-    found |= dict(chain.from_iterable(in_parallel(held_out, shards, workers)))
+    chunks = chain.from_iterable(map(chunks_of, corpora))
+    found |= dict(chain.from_iterable(in_parallel(held_out, chunks, workers)))
     splits = {
         split: [_example(n, group_of[n], found[n]) for n in each] for split, each in wanted.items()
     }

@@ -12,9 +12,9 @@ from annotated_types import Interval
 
 from lm_ablate.errors import InputError
 from lm_ablate.settings import Count, checked
+from lm_ablate.text.reading.chunks import Documents, sample_sentences
 from lm_ablate.text.reading.corpus import TextFormat
 from lm_ablate.text.reading.sentences import MAX_SENTENCE_CHARS
-from lm_ablate.text.reading.shards import Documents, sample_sentences
 from lm_ablate.text.tokenizers.interface import Tokenizer
 from lm_ablate.text.tokenizers.sentence_piece import (
     SentencePieceTokenizer,

@@ -1,4 +1,4 @@
-"""Preparing a corpus in shards, on several cores and in several tries, changes no token."""
+"""Preparing a corpus in chunks, on several cores and in several tries, changes no token."""
 
 import json
 
@@ -7,9 +7,9 @@ import pytest
 
 from lm_ablate.errors import InputError
 from lm_ablate.text import store as store_module
-from lm_ablate.text.reading import shards
+from lm_ablate.text.reading import chunks
+from lm_ablate.text.reading.chunks import sample_sentences
 from lm_ablate.text.reading.corpus import Corpus
-from lm_ablate.text.reading.shards import sample_sentences
 from lm_ablate.text.store import build_store
 from tests.support import make_documents
 
@@ -17,12 +17,12 @@ from tests.support import make_documents
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
     """Rows, and a text whose only ends of documents are where it is cut."""
-    monkeypatch.setattr(shards, "SHARD_CHARS", 3000)
+    monkeypatch.setattr(chunks, "CHUNK_CHARS", 3000)
     texts = [" ".join(each) for each in make_documents(60)]
     (rows := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, texts[:30])))
     (book := tmp_path / "b.txt").write_text("\n\n".join(texts[30:]))
     corpus = Corpus([rows, book], document_chars=700)
-    assert {bool(p.documents) for each in shards.shards_of(corpus) for p in each.pieces} == {
+    assert {bool(p.documents) for each in chunks.chunks_of(corpus) for p in each.pieces} == {
         False,
         True,
     }
@@ -36,7 +36,7 @@ def assert_same(store, other):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-def test_shards_give_what_one_stream_gives(corpus, tokenizer, tmp_path, workers):
+def test_chunks_give_what_one_stream_gives(corpus, tokenizer, tmp_path, workers):
     whole = build_store(list(corpus), tokenizer, tmp_path / "whole")
     assert_same(build_store(corpus, tokenizer, tmp_path / "parts", workers=workers), whole)
     assert sample_sentences(corpus, 2000, workers) == sample_sentences(list(corpus), 2000)
@@ -68,9 +68,9 @@ def test_a_workers_complaint_reaches_the_user(corpus, tokenizer, tmp_path):
         build_store(marked, tokenizer, tmp_path / "parts", workers=2)
 
 
-def test_small_files_share_a_shard_and_keep_their_own_ends(tmp_path):
+def test_small_files_share_a_chunk_and_keep_their_own_ends(tmp_path):
     files = [tmp_path / f"{number}.txt" for number in range(20)]
     for file in files:
         file.write_text(f"File {file.stem}")
-    (shard,) = shards.shards_of(Corpus(files))
-    assert list(shard) == [[f"File {number}"] for number in range(20)]
+    (chunk,) = chunks.chunks_of(Corpus(files))
+    assert list(chunk) == [[f"File {number}"] for number in range(20)]

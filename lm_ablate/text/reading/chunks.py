@@ -1,4 +1,4 @@
-"""Working through a corpus in shards, on several processes. Joined, they give the same documents.
+"""Working through a corpus in chunks, on several processes. Joined, they give the same documents.
 
 One process decodes the files, which is a small part of the work, and cuts at documents' ends.
 """
@@ -16,7 +16,7 @@ from lm_ablate.text.reading.documents import Document, gaps_of
 
 Documents = Iterable[list[str]]
 
-SHARD_CHARS = 2_000_000
+CHUNK_CHARS = 2_000_000
 
 
 class Piece(NamedTuple):
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Shard:
+class Chunk:
     corpus: Corpus  # Without its files: only its settings are used.
     pieces: list[Piece]
 
@@ -39,15 +39,15 @@ class Shard:
             yield from self.corpus.unmarked(documents, piece.file)
 
 
-def shards_of(documents: Documents) -> Iterator[Documents]:
-    """Documents that do not come from files form a single shard."""
+def chunks_of(documents: Documents) -> Iterator[Documents]:
+    """Documents that do not come from files form a single chunk."""
     if not isinstance(documents, Corpus):
         yield documents
         return
     corpus, has_text = replace(documents, files=[]), False
     for pieces in _bundled(piece for file in documents.files for piece in _pieces(corpus, file)):
-        has_text = has_text or any(Shard(corpus, pieces))
-        yield Shard(corpus, pieces)
+        has_text = has_text or any(Chunk(corpus, pieces))
+        yield Chunk(corpus, pieces)
     if not has_text:
         raise documents.no_text_error()
 
@@ -57,7 +57,7 @@ def _bundled(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     for piece in pieces:
         held.append(piece)
         size += piece.size
-        if size >= SHARD_CHARS:
+        if size >= CHUNK_CHARS:
             yield held
             held, size = [], 0
     if held:
@@ -70,13 +70,13 @@ def _pieces(corpus: Corpus, file: Path) -> Iterator[Piece]:
     for paragraph in paragraphs:
         held.append(paragraph)
         size += len(paragraph or "") + 1
-        if size > 2 * SHARD_CHARS and paragraph is not None:
+        if size > 2 * CHUNK_CHARS and paragraph is not None:
             # Where a long text is cut depends on its sentences, so they must be found here.
             rest = takewhile(lambda each: each is not None, paragraphs)
             for document in corpus.documents_in(chain(held, rest)):
                 yield Piece(file, sum(map(len, document)), documents=[document])
             held, size = [], 0
-        elif size > SHARD_CHARS // 4 and paragraph is None:
+        elif size > CHUNK_CHARS // 4 and paragraph is None:
             yield Piece(file, size, held)
             held, size = [], 0
     if held:
@@ -91,8 +91,8 @@ def sample_sentences(documents: Iterable[list[str]], chars: int, workers: int = 
     kept: set[tuple[int, str]] = set()
     size, max_hash = 0, 2**32
     is_in_files = isinstance(documents, Corpus)
-    shards = shards_of(documents) if is_in_files else ([each] for each in documents)
-    for hashed in in_parallel(_hashed_sentences, ((shard, max_hash) for shard in shards), workers):
+    chunks = chunks_of(documents) if is_in_files else ([each] for each in documents)
+    for hashed in in_parallel(_hashed_sentences, ((chunk, max_hash) for chunk in chunks), workers):
         kept.update(hashed)
         size += sum(len(sentence) for _, sentence in hashed)
         if size > 2 * chars:

@@ -71,6 +71,13 @@ def test_a_space_separates_only_if_told_and_two_separators_must_be_told_apart(tm
         read(tmp_path, "a, b;1\nc, d;0\n", header=False, label_column="2")
 
 
+def test_a_ragged_row_suggests_a_delimiter_only_to_an_eval_that_has_the_key(tmp_path):
+    with pytest.raises(InputError, match=r"line 3: 3 cell.*set evals\.t\.delimiter\.$"):
+        read(tmp_path / "task", "text,label\na,x\nb,c,y\n")
+    with pytest.raises(InputError, match=r"line 3: 4 cell.*in double quotes\.$"):
+        read(tmp_path / "pairs", {"p.csv": "word1,word2,score\na,b,1\nc,d,2,5\n"}, "wordsim")
+
+
 def test_headers_are_still_headers(tmp_path):
     numbered = read(tmp_path, "0,1\na,x\nb,y\n", label_column="1")
     assert labelled(numbered) == [("a", "x"), ("b", "y")]

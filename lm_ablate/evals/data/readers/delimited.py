@@ -44,6 +44,7 @@ class DelimitedFile:
     lines: Callable[[], Iterator[str]]  # Read afresh for each pass, since a file may be large.
     delimiter: str = ""  # Empty while unknown.
     label_is_last: bool = False  # With `space`, a line is cut once: at its last space, or first.
+    has_delimiter_key: bool = True  # Whether an error may suggest it.
     header_line: int = 0  # 0 for none.
     header: list[str] = field(default_factory=list)
 
@@ -96,10 +97,11 @@ class DelimitedFile:
                     if self.header_line
                     else "most have"
                 )
+                advice = f" For another separator, set {self.key}.delimiter."
                 raise InputError(
                     f"{self.path}, line {number}: {len(cells)} cell(s), but {other} "
                     f"{len(self.header)}. A cell that holds a line break or {self.delimiter!r} "
-                    f"must be in double quotes. For another separator, set {self.key}.delimiter."
+                    f"must be in double quotes.{advice if self.has_delimiter_key else ''}"
                 )
             yield number, fitted
 

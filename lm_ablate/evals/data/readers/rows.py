@@ -306,7 +306,8 @@ class Source:
     def _delimited_file(self, anchor: Field) -> DelimitedFile:
         lines = partial(self._lines_of_at_most, MAX_ROW_CHARS)
         delimiter = getattr(self.data, "delimiter", None) or ""
-        return DelimitedFile(self.path, self.key, lines, delimiter, anchor.given == "2")
+        label_is_last, has_key = anchor.given == "2", isinstance(self.data, RowData)
+        return DelimitedFile(self.path, self.key, lines, delimiter, label_is_last, has_key)
 
     def _note_format(self, table: DelimitedFile) -> None:
         header = "a header" if table.header_line else "no header"

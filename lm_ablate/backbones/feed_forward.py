@@ -1,13 +1,13 @@
 """The dense feed-forward network, which is also each expert of a mixture."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lm_ablate.kernels.choice import fast_on_cpu
+from lm_ablate.kernels.choice import fast_on_cpu, is_untouched
 from lm_ablate.kernels.elementwise import Dropout
 from lm_ablate.kernels.feed_forward import fused_feed_forward
 from lm_ablate.kernels.linear import Linear
@@ -40,19 +40,11 @@ class FeedForward(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         parts = self.expand, self.linear, self.contract
-        if states.ndim > 1 and states.numel() and fast_on_cpu(states) and _are_untouched(parts):
+        fits = states.ndim > 1 and states.numel() and fast_on_cpu(states)
+        if fits and all(part is None or is_untouched(part, Linear) for part in parts):
             dropout = self.dropout.probability if self.dropout else 0.0
             return fused_feed_forward(states, *parts, self.activation, dropout)
         inner = ACTIVATIONS[self.activation](self.expand(states))
         if self.linear is not None:
             inner = inner * self.linear(states)
         return self.contract(self.dropout(inner) if self.dropout else inner)
-
-
-def _are_untouched(layers: Iterable[nn.Module | None]) -> bool:
-    """The fused kernel reads their weights, and so would pass over a user's class or hook."""
-    return all(
-        type(each) is Linear and not (each._forward_hooks or each._forward_pre_hooks)
-        for each in layers
-        if each is not None
-    )

@@ -37,10 +37,9 @@ class Framing:
         self.cls_first = model.cls_first
         self.is_causal = not (model.reads_both_sides or bidirectional)
         self._lifts_causal_mask = bidirectional
-        self._opening = [self._specials.cls] if self.cls_first else []
-        if model.tokenizer.bos is not None:
-            self._opening.append(model.tokenizer.bos)
-        self.bos_tokens = _bos_tokens(model)  # So much less of a row is left for the rest.
+        bos = _bos(model)
+        self._opening = [self._specials.cls, *bos] if self.cls_first else bos
+        self.bos_tokens = len(bos)  # So much less of a row is left for the rest.
         self._longest = model.backbone.longest_input()
         self.length_step = 1  # Rows are padded to a multiple of it, where the backbone has room.
 
@@ -88,8 +87,8 @@ class Framing:
         return replace(problem, read=read, pooled=torch.from_numpy(cls))
 
 
-def _bos_tokens(model: Objective) -> int:
-    return 0 if model.tokenizer.bos is None else 1
+def _bos(model: Objective) -> list[int]:
+    return [] if model.tokenizer.bos is None else [model.tokenizer.bos]
 
 
 def framed_length(texts: Sequence[Tokens]) -> int:
@@ -126,7 +125,7 @@ def encode_words(model: Objective, example: Example, length: int) -> EncodedWord
         tokens = np.searchsorted(np.maximum.accumulate(stops), word_starts, side="right")
     else:
         tokens = np.searchsorted(np.maximum.accumulate(starts), word_stops) - 1
-    room = length - _bos_tokens(model) - framed_length([np.zeros(0, np.int32)])
+    room = length - len(_bos(model)) - framed_length([np.zeros(0, np.int32)])
     part_count = math.ceil(len(ids) / room)
     size = math.ceil(len(ids) / part_count)
     part, place = np.divmod(tokens.clip(0, len(ids) - 1), size)

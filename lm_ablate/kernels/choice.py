@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lm_ablate.kernels.native import library
@@ -21,6 +21,11 @@ def fast_on_cpu(tensor: Tensor) -> bool:
         and (not is_autocast() or torch.get_autocast_dtype("cpu") == torch.bfloat16)
         and library() is not None
     )
+
+
+def is_untouched(module: nn.Module, *classes: type[nn.Module]) -> bool:
+    """A fused kernel reads a module's weights, and so would pass over a user's subclass or hook."""
+    return type(module) in classes and not (module._forward_hooks or module._forward_pre_hooks)
 
 
 def is_autocast() -> bool:

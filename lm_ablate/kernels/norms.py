@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from lm_ablate.kernels.choice import fast_on_cpu
+from lm_ablate.kernels.choice import fast_on_cpu, is_untouched
 from lm_ablate.kernels.elementwise import Dropout
 from lm_ablate.kernels.native import Noise, call
 
@@ -25,8 +25,7 @@ def add_and_norm(
     residual: Tensor, states: Tensor, dropout: Dropout, norm: nn.Module
 ) -> tuple[Tensor, Tensor]:
     """The norm of `residual + dropout(states)`, and that sum."""
-    has_hooks = norm._forward_hooks or norm._forward_pre_hooks
-    is_ours = type(norm) in (LayerNorm, RMSNorm) and not has_hooks
+    is_ours = is_untouched(norm, LayerNorm, RMSNorm)
     if is_ours and residual.shape == states.shape and _fits(norm, states) and fast_on_cpu(residual):
         return _fused(norm, residual, states.contiguous(), dropout.probability)
     sums = dropout.add(residual, states)

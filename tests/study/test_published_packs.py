@@ -127,18 +127,24 @@ def test_the_effects_and_verdicts_of_the_defaults_are_quoted_rightly(here):
 def test_the_signs_that_carry_over_are_quoted_rightly(here):
     rebuild(here, "transfer")
     changes = judged(pd.read_csv("results/transfer/effects.csv"))
-    (rung,) = set(changes.rung)  # The manual says that the other has not been run.
-    found, page = counts(changes).loc[rung], "docs/reference/transfer.md"
+    found, page = counts(changes), "docs/reference/transfer.md"
+    default, smaller = 1, 0  # The rungs, in the order of the manual's columns.
 
-    sentence = "{} agree, {} are unresolved and {} are reversed".format(*found.loc["all"])
+    sentence = "{} agree, {} are unresolved and {} are reversed".format(
+        *found.loc[(default, "all")]
+    )
     for each in ("README.md", "docs/results.md", page):
         assert sentence in (REPOSITORY / each).read_text("utf-8"), each
     by_kind = {
         kind.lower(): list(map(int, cells))
-        for kind, *cells in table_rows(page, r"\| \w+ \|( \d+ \|){3}$")
+        for kind, *cells in table_rows(page, r"\| \w+ \|( \d+ \|){6}$")
     }
-    assert by_kind == {kind: row.tolist() for kind, row in found.drop("all").iterrows()}
+    assert by_kind == {
+        kind: [*row, *found.loc[(smaller, kind)]] for kind, row in found.loc[default].iterrows()
+    }
     rows = table_rows(page, r"\| [^|]+ \| (helps|hurts|nothing) \| [-+]")
-    for change, (arm, published, cell, outcome) in zip(changes.itertuples(), rows, strict=True):
-        assert (arm, published, outcome) == (change.arm, change.published, change.outcome)
-        assert cell == rounded_like(cell, [change.difference, change.low, change.high])
+    for rung, columns in ((default, slice(2, 4)), (smaller, slice(4, 6))):
+        for change, row in zip(changes[changes.rung == rung].itertuples(), rows, strict=True):
+            cell, outcome = row[columns]
+            assert (*row[:2], outcome) == (change.arm, change.published, change.outcome)
+            assert cell == rounded_like(cell, [change.difference, change.low, change.high])

@@ -37,7 +37,7 @@ class Framing:
         self.cls_first = model.cls_first
         self.is_causal = not (model.reads_both_sides or bidirectional)
         self._lifts_causal_mask = bidirectional
-        bos = _bos(model)
+        bos = model.tokenizer.opening
         self._opening = [self._specials.cls, *bos] if self.cls_first else bos
         self.bos_tokens = len(bos)  # So much less of a row is left for the rest.
         self._longest = model.backbone.longest_input()
@@ -87,10 +87,6 @@ class Framing:
         return replace(problem, read=read, pooled=torch.from_numpy(cls))
 
 
-def _bos(model: Objective) -> list[int]:
-    return [] if model.tokenizer.bos is None else [model.tokenizer.bos]
-
-
 def framed_length(texts: Sequence[Tokens]) -> int:
     """With a SEP after each text, and CLS, but without BOS."""
     return sum(len(text) + 1 for text in texts) + 1
@@ -125,7 +121,7 @@ def encode_words(model: Objective, example: Example, length: int) -> EncodedWord
         tokens = np.searchsorted(np.maximum.accumulate(stops), word_starts, side="right")
     else:
         tokens = np.searchsorted(np.maximum.accumulate(starts), word_stops) - 1
-    room = length - len(_bos(model)) - framed_length([np.zeros(0, np.int32)])
+    room = length - len(model.tokenizer.opening) - framed_length([np.zeros(0, np.int32)])
     part_count = math.ceil(len(ids) / room)
     size = math.ceil(len(ids) / part_count)
     part, place = np.divmod(tokens.clip(0, len(ids) - 1), size)

@@ -419,8 +419,7 @@ def _mean_states(model: Objective, texts: list[str]) -> Tensor:
         before, after = [specials.cls], [specials.sep]
     elif is_framed:
         after = [specials.sep, specials.cls]
-    if model.tokenizer.bos is not None:
-        before.append(model.tokenizer.bos)
+    before += model.tokenizer.opening
     length = min(model.layout.length, model.backbone.longest_input() or model.layout.length)
     parts: list[tuple[int, list[int]]] = []
     for number, ids in enumerate(model.tokenizer.encode_batch(texts)):

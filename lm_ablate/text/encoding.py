@@ -86,7 +86,7 @@ class Encoder:
         self, ids: NDArray[np.int32], flags: NDArray[np.uint8]
     ) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
         """The end of a document counts as a word, and its start token does not."""
-        opening = [] if self._tokenizer.bos is None else [self._tokenizer.bos]
+        opening = self._tokenizer.opening
         tokens = np.empty(len(opening) + len(ids) + 1, np.int32)
         tokens[: len(opening)], tokens[len(opening) : -1] = opening, ids
         framed = np.zeros(len(tokens), np.uint8)

@@ -128,7 +128,7 @@ def index_shards(
 
 
 def _framing(text: ShardText) -> list[int]:
-    return [each for each in (text.tokenizer.bos, text.tokenizer.specials.eod) if each is not None]
+    return [*text.tokenizer.opening, text.tokenizer.specials.eod]
 
 
 def _scan(text: ShardText, folder: Path, workers: int) -> tuple[Parts, Indices]:

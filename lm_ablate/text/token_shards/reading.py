@@ -107,7 +107,7 @@ class ShardTokens:
         """`places` has where each document's text starts in `raw`."""
         self._raw, self._offsets, self._places = raw, offsets, places
         self._tokenizer, self._segment, self._phrases = tokenizer, segment, phrases
-        self._opening = int(tokenizer.bos is not None)
+        self._opening = len(tokenizer.opening)
         self._with_flags = lru_cache(_CACHED_DOCUMENTS)(self._find_flags)
 
     def __len__(self) -> int:

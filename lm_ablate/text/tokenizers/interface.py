@@ -62,6 +62,11 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         """Write what `load_tokenizer` reads."""
 
+    @property
+    def opening(self) -> list[int]:
+        """The ids that stand before every text: `bos`, or none."""
+        return [] if self.bos is None else [self.bos]
+
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
 

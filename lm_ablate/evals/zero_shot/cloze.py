@@ -10,7 +10,13 @@ from lm_ablate.evals.material import Material
 from lm_ablate.evals.metric import loss, percent
 from lm_ablate.evals.options import SequenceLength, TextOptions
 from lm_ablate.evals.outcome import CHAIN_RULE, TOKEN, WORD, Conditions, Outcome
-from lm_ablate.evals.zero_shot.words import RunningText, TokenSpans, sample_spans, visible_sides
+from lm_ablate.evals.zero_shot.words import (
+    RunningText,
+    TokenLosses,
+    TokenSpans,
+    sample_spans,
+    visible_sides,
+)
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.scoring import asking
 from lm_ablate.objectives.scoring.asking import Answer
@@ -63,23 +69,21 @@ def score_cloze(model: Objective, options: ClozeOptions, material: Material) -> 
         for answer, truth in zip(answers, truths, strict=True)
     ]
     losses = np.array([answer.loss for answer in answers])
-    first_losses = np.array([answer.losses[0] for answer in answers])
-    sizes = words.sizes.astype(float)
-    inner_sizes = np.where(sizes > 1, sizes - 1, np.nan)
+    by_place, sizes = TokenLosses.of(answers), words.sizes.astype(float)
     values = {
         "word_loss": losses,
         "accuracy": 100.0 * np.array(is_right),
         "chain_loss": chain_losses,
         "loss": losses / sizes,
-        "word_start_loss": first_losses,
-        "word_inside_loss": (losses - first_losses) / inner_sizes,
+        "word_start_loss": by_place.first,
+        "word_inside_loss": by_place.later,
     }
 
     examples_id = digest([text.id, options.passages, options.length])
     by_word = Conditions(examples_id, WORD, _offered_context(model, options), CHAIN_RULE)
     by_token = replace(by_word, unit=TOKEN)
     # A backward model is asked for a word's last token first.
-    by_place = replace(by_token, text=digest([examples_id, asking.is_backward(model)]))
+    by_order = replace(by_token, text=digest([examples_id, asking.is_backward(model)]))
     guesses = (asking.in_lane_order(model, np.array(answer.guesses)) for answer in answers)
     return Outcome(
         ids=[str(start) for start in words.starts],
@@ -88,9 +92,9 @@ def score_cloze(model: Objective, options: ClozeOptions, material: Material) -> 
         values=values,
         examples_id=examples_id,
         trivial=_trivial_baselines(text, words, chains, truths),
-        own_weights={"loss": sizes, "word_inside_loss": sizes - 1},
+        own_weights={"loss": sizes, "word_inside_loss": by_place.later_counts},
         conditions=dict.fromkeys(values, by_word)
-        | {"loss": by_token, "word_start_loss": by_place, "word_inside_loss": by_place},
+        | {"loss": by_token, "word_start_loss": by_order, "word_inside_loss": by_order},
     )
 
 
@@ -145,16 +149,13 @@ def _trivial_baselines(
 ) -> dict[str, float]:
     """From token frequencies, and from always guessing the commonest word."""
     losses = text.unigram_losses(words)
-    first_losses = text.unigram_losses(words._replace(stops=words.starts + 1))
     commonest = np.unique([digest(truth) for truth in truths], return_counts=True)[1].max()
     trivial = {
         "word_loss": losses.mean(),
         "accuracy": 100 * commonest / len(truths),
         "loss": losses.sum() / words.sizes.sum(),
-        "word_start_loss": first_losses.mean(),
+        **text.unigram_token_losses(words, "word_start_loss", "word_inside_loss"),
     }
-    if inner := (words.sizes - 1).sum():
-        trivial["word_inside_loss"] = (losses - first_losses).sum() / inner
     if len(chains.starts):
         trivial["chain_loss"] = text.unigram_losses(chains).mean()
     return {name: float(value) for name, value in trivial.items()}

@@ -1,6 +1,6 @@
 """How much the text before a word helps: for any word, for a repeated one, and for copying."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -12,9 +12,10 @@ from lm_ablate.evals.eval_kind import EvalKind
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.metric import NATS, Metric, loss
 from lm_ablate.evals.options import TextOptions
-from lm_ablate.evals.outcome import CHAIN_RULE, WORD, Conditions, Outcome
+from lm_ablate.evals.outcome import CHAIN_RULE, TOKEN, WORD, Conditions, Outcome
 from lm_ablate.evals.zero_shot.words import (
     RunningText,
+    TokenLosses,
     TokenSpans,
     round_trip,
     sample_spans,
@@ -22,6 +23,7 @@ from lm_ablate.evals.zero_shot.words import (
 )
 from lm_ablate.objectives.base import Objective
 from lm_ablate.objectives.scoring import asking
+from lm_ablate.objectives.scoring.asking import Answer
 from lm_ablate.settings import LARGEST, Count
 from lm_ablate.storage import digest
 
@@ -33,6 +35,11 @@ _SHORTEST_COPY, _LONGEST_COPY = 2, 40  # The tokens of a passage that is repeate
 _CURVE_TARGETS = 200
 _COPY_TARGETS = 700
 _TARGETS_AT_ONCE = 2048
+# A word loss's metrics for the word's first token, and for its later ones.
+_BY_PLACE = {
+    "loss": ("word_start_loss", "word_inside_loss"),
+    "recall_loss": ("recall_start_loss", "recall_inside_loss"),
+}
 
 ContextLength = Annotated[int, Interval(ge=2, le=LARGEST)]  # The target, and a token before it.
 
@@ -60,6 +67,7 @@ class _TargetSet(NamedTuple):
     targets: TokenSpans
     values: dict[str, Values]
     conditions: dict[str, Conditions]
+    weights: dict[str, Values]  # For the metrics that are not plain means.
 
 
 def check_context(model: Objective, options: ContextOptions) -> None:
@@ -102,11 +110,14 @@ def score_context(model: Objective, options: ContextOptions, material: Material)
 
     targets = TokenSpans(*map(np.concatenate, zip(*(part.targets for part in parts), strict=True)))
     conditions: dict[str, Conditions] = {}
-    values, first = {}, 0
+    values, weights, first = {}, {}, 0
     for part in parts:
         for metric, losses in part.values.items():
             values[metric] = np.full(len(targets.starts), np.nan)
             values[metric][first : first + len(losses)] = losses
+        for metric, counts in part.weights.items():
+            weights[metric] = np.zeros(len(targets.starts))
+            weights[metric][first : first + len(counts)] = counts
         conditions |= part.conditions
         first += len(part.targets.starts)
 
@@ -114,6 +125,8 @@ def score_context(model: Objective, options: ContextOptions, material: Material)
     count = len(repeated.starts)
     if count:
         trivial["recall_loss"] = float(text.unigram_losses(repeated).mean())
+    for name, words in (("loss", anywhere), ("recall_loss", repeated)):
+        trivial |= text.unigram_token_losses(words, *_BY_PLACE[name])
     note = (
         f"The recall loss is on {count:,} words that last stood {window} to {lengths[-1]} tokens "
         "earlier."
@@ -125,6 +138,7 @@ def score_context(model: Objective, options: ContextOptions, material: Material)
         values=values,
         examples_id=digest([text.id, targets.starts.tolist()]),
         trivial=trivial,
+        own_weights=weights,
         notes=[note],
         details={"window": window},
         conditions=conditions,
@@ -161,32 +175,46 @@ def _losses_by_length(
     on_curve = targets if options.lengths else targets.at(slice(_CURVE_TARGETS))
     # Text that the model cannot reach changes nothing, so it is not asked again.
     reach = asking.text_tokens_per_window(model) + asking.memory_reach(model)
-    longest = _word_losses(model, text, targets, min(lengths[-1], reach))
+    answers = _ask_for_words(model, text, targets, min(lengths[-1], reach))
+    longest = _word_losses(answers)
     by_length = {min(lengths[-1], reach): longest[: len(on_curve.starts)]}
     for length in {min(length, reach) for length in lengths} - by_length.keys():
-        by_length[length] = _word_losses(model, text, on_curve, length)
+        by_length[length] = _word_losses(_ask_for_words(model, text, on_curve, length))
 
     def conditions(some: TokenSpans, length: int) -> Conditions:
         asked = digest([text.id, some.starts.tolist()])
         return Conditions(asked, WORD, f"{length} tokens on one side", CHAIN_RULE)
 
-    part = _TargetSet(targets, {name: longest}, {name: conditions(targets, lengths[-1])})
+    by_word, by_place = conditions(targets, lengths[-1]), TokenLosses.of(answers)
+    start, inside = _BY_PLACE[name]
+    part = _TargetSet(
+        targets,
+        {name: longest, start: by_place.first, inside: by_place.later},
+        {name: by_word} | dict.fromkeys((start, inside), replace(by_word, unit=TOKEN)),
+        {inside: by_place.later_counts},
+    )
     for length in lengths:
         part.values[f"{name}_at_{length}"] = by_length[min(length, reach)]
         part.conditions[f"{name}_at_{length}"] = conditions(on_curve, length)
     return part
 
 
-def _word_losses(model: Objective, text: RunningText, words: TokenSpans, length: int) -> Values:
-    losses = []
+def _ask_for_words(
+    model: Objective, text: RunningText, words: TokenSpans, length: int
+) -> list[Answer]:
+    answers = []
     for first in range(0, len(words.starts), _TARGETS_AT_ONCE):
         some = words.at(slice(first, first + _TARGETS_AT_ONCE))
         rows = [
             (text.read(start + 1 - length, stop), stop - start)
             for start, stop in zip(some.starts.tolist(), some.stops.tolist(), strict=True)
         ]
-        losses += [answer.loss for answer in asking.ask_for_last_words(model, rows, length)]
-    return np.array(losses)
+        answers += asking.ask_for_last_words(model, rows, length)
+    return answers
+
+
+def _word_losses(answers: list[Answer]) -> Values:
+    return np.array([answer.loss for answer in answers])
 
 
 def _copy_losses(
@@ -207,13 +235,13 @@ def _copy_losses(
             [asking.question_about(model, np.concatenate([first, passage]), gap)]
             for first, passage, gap in zip(firsts, passages, gaps, strict=True)
         ]
-        return np.array([answer.loss for answer in asking.ask_by_chain_rule(model, questions)])
+        return _word_losses(asking.ask_by_chain_rule(model, questions))
 
     read, unread = losses_after(passages), losses_after(passages[1:] + passages[:1])
     values = {"copy_loss": read, "unread_loss": unread, "copy_gain": unread - read}
     context = f"{visible_sides(model)} in two passages of {size} tokens"
     conditions = Conditions(digest([text.id, options.targets]), WORD, context, CHAIN_RULE)
-    return _TargetSet(targets, values, dict.fromkeys(values, conditions))
+    return _TargetSet(targets, values, dict.fromkeys(values, conditions), {})
 
 
 CONTEXT = EvalKind(
@@ -221,6 +249,10 @@ CONTEXT = EvalKind(
         "loss": loss("next-word loss", "one word, given the text before it"),
         "recall_loss": loss("recall loss", "words that last stood beyond the window"),
         "copy_gain": Metric("copy gain", NATS, False, "the loss saved on a passage just read"),
+        "word_start_loss": loss("word-start loss"),
+        "word_inside_loss": loss("in-word loss"),
+        "recall_start_loss": loss("word-start recall loss"),
+        "recall_inside_loss": loss("in-word recall loss"),
         "copy_loss": loss("loss just read"),
         "unread_loss": loss("loss unread"),
         "loss_at_*": loss("loss at"),
@@ -231,4 +263,5 @@ CONTEXT = EvalKind(
     reads="text",
     needs=("hide",),
     check=check_context,
+    revision=2,
 )

@@ -5,6 +5,7 @@ Words are found in the characters, so that they are the same under every tokeniz
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from lm_ablate.evals.data.examples import Example
 from lm_ablate.evals.outcome import BOTH_SIDES, TEXT_AFTER, TEXT_BEFORE
 from lm_ablate.objectives.base import Objective
-from lm_ablate.objectives.scoring.asking import Flags, Tokens, is_backward
+from lm_ablate.objectives.scoring.asking import Answer, Flags, Tokens, is_backward
 from lm_ablate.storage import digest
 from lm_ablate.text.reading.sentences import HAN
 from lm_ablate.text.store import smoothed_log_probabilities
@@ -162,6 +163,19 @@ class RunningText:
         totals = np.append(0, -unigram[self.tokens].cumsum())
         return totals[spans.stops] - totals[spans.starts]
 
+    def unigram_token_losses(self, words: TokenSpans, first: str, later: str) -> dict[str, float]:
+        """The means of `TokenLosses` under those two names, where the words have such tokens."""
+        words = words.at(words.sizes > 0)
+        parts = {
+            first: words._replace(stops=words.starts + 1),
+            later: words._replace(starts=words.starts + 1),
+        }
+        return {
+            name: float(self.unigram_losses(spans).sum() / spans.sizes.sum())
+            for name, spans in parts.items()
+            if spans.sizes.sum()
+        }
+
 
 def unigram_log_probabilities(
     tokens: NDArray[np.integer], tokenizer: Tokenizer
@@ -173,6 +187,21 @@ def unigram_log_probabilities(
 def sample_spans(spans: TokenSpans, count: int) -> TokenSpans:
     """In random order. They depend on the text alone, so every arm and seed gets the same."""
     return spans.at(np.random.default_rng(0).permutation(len(spans.starts))[:count])
+
+
+class TokenLosses(NamedTuple):
+    """The words' losses, split by the token's place in its word. NaN where a word has no such."""
+
+    first: NDArray[np.float64]
+    later: NDArray[np.float64]  # The mean over the word's other tokens.
+    later_counts: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer]) -> "TokenLosses":
+        first = [each.losses[0] if each.losses else np.nan for each in answers]
+        later = [each.losses[1:] for each in answers]
+        means = [fmean(losses) if losses else np.nan for losses in later]
+        return cls(np.array(first), np.array(means), np.array([len(each) for each in later], float))
 
 
 def cut_note(cut: int, total: int) -> list[str]:

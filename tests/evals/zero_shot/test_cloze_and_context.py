@@ -182,6 +182,14 @@ def test_context_equals_a_loop_and_only_memory_sees_past_the_window(
             assert word.stop - 32 <= uses[-1] and stops[uses[-1]] <= word.start - 7
     assert max(sizes) > 1
 
+    scores, seen = outcome.scores(), 32 if mem_len else 8
+    for family, prefix in (("loss", "word"), ("recall_loss", "recall")):
+        starts = MARGIN + np.array(outcome.ids, int)[~np.isnan(outcome.values[family])]
+        first = [loss_of(at, seen) for at in starts]
+        later = [loss_of(at, seen) for start in starts for at in range(start + 1, stops[start])]
+        assert scores[f"{prefix}_start_loss"] == pytest.approx(np.mean(first), rel=1e-4)
+        assert scores[f"{prefix}_inside_loss"] == pytest.approx(np.mean(later), rel=1e-4)
+
 
 @pytest.mark.parametrize("objective", [*OBJECTIVES, MPNet])
 def test_no_model_is_told_how_long_the_next_word_is(tokenizer, objective):

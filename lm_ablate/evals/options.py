@@ -250,19 +250,28 @@ class LabelledData(TaskData, ExampleLimits):
 
 
 @dataclass
-class RowData(LabelledData):
-    """Files with one example in each row.
+class DelimitedData(TaskData):
+    """Examples that may come as a table.
 
     Args:
-        header: Whether a table has a header. By default its content decides. Without a header,
-            columns are named by their position, from 1.
         delimiter: What separates a table's cells: any text, or `tab`. `space` cuts a line once,
             after its first word, or with `label_column=2` before its last. By default the table's
             content decides.
     """
 
-    header: bool | None = None
     delimiter: str | None = None
+
+
+@dataclass
+class RowData(LabelledData, DelimitedData):
+    """Files with one example in each row.
+
+    Args:
+        header: Whether a table has a header. By default its content decides. Without a header,
+            columns are named by their position, from 1.
+    """
+
+    header: bool | None = None
 
 
 @dataclass

@@ -56,7 +56,7 @@ VALUES_BEFORE: dict[str, dict[str, Any]] = {
         "weights": [],
     },
     "data": {"mask_documents": False},
-    "eval": {"optimizer": "adamw", "train_windows": 0},
+    "eval": {"delimiter": None, "optimizer": "adamw", "train_windows": 0},
     "head": {"bias": True},
     "objective": {"final_rate": None, "final_shares": []},
     "targets": {},

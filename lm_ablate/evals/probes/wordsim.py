@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data.examples import Example, Reading
 from lm_ablate.evals.data.groups import text_id
-from lm_ablate.evals.data.readers.delimited import LINES_ABOVE_HEADER
+from lm_ablate.evals.data.readers.delimited import DELIMITER_NAMES, LINES_ABOVE_HEADER
 from lm_ablate.evals.data.readers.rows import Field, Row, Source
 from lm_ablate.evals.eval_kind import EvalKind
 from lm_ablate.evals.example_scores import spearman_by_example
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.metric import Metric, percent
-from lm_ablate.evals.options import EvalOptions, MetricNames, UnsplitData
+from lm_ablate.evals.options import DelimitedData, EvalOptions, MetricNames, UnsplitData
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.objectives.base import Objective
 from lm_ablate.storage import digest
@@ -36,7 +36,7 @@ _FEWEST_PAIRS = 4
 
 
 @dataclass
-class WordsimData(UnsplitData):
+class WordsimData(UnsplitData, DelimitedData):
     """Pairs of words with a rating of their similarity, as in WordSim-353 and SimLex-999.
 
     Args:
@@ -70,7 +70,8 @@ def read_word_pairs(sources: dict[str, list[Source]], data: WordsimData) -> Read
     rating = Field("score_column", data.score_column, _RATINGS)
     pairs = []
     for source in sources["test"]:
-        rows = source.rows(_FIRST) if _has_header(source) else _headerless_rows(source, rating)
+        has_header = _has_header(source)
+        rows = source.rows(_FIRST) if has_header else _headerless_rows(source, rating, data)
         for row in rows:
             words = [row.text(column.within(row, source.key)) for column in (_FIRST, _SECOND)]
             if not all(words):
@@ -88,11 +89,14 @@ def _has_header(source: Source) -> bool:
     return any(_NAMES_FIRST_WORD.search(line) for _, line in lines)
 
 
-def _headerless_rows(source: Source, rating: Field) -> Iterator[Row]:
+def _headerless_rows(source: Source, rating: Field, data: WordsimData) -> Iterator[Row]:
     """Lines of word, word and rating, with `#` before a comment."""
     names = [_FIRST.names[0], _SECOND.names[0], rating.names[0]]
+    given = DELIMITER_NAMES.get(data.delimiter or "", data.delimiter)
     for place, line in source.lines():
-        delimiter = next((mark for mark in "\t;," if mark in line), " ")
+        delimiter = given or next((mark for mark in "\t;," if mark in line), " ")
+        if len(delimiter) > 1:  # `csv` takes only a single character.
+            line, delimiter = line.replace(delimiter, "\x1f"), "\x1f"
         cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), [])
         cells = [cell for cell in cells if cell.strip()]
         if not cells or cells[0].startswith("#"):

@@ -18,7 +18,7 @@ from lm_ablate.evals.eval_kind import EvalKind
 from lm_ablate.evals.example_scores import ACCURACY_METRICS, accuracy_outcome
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.metric import loss
-from lm_ablate.evals.options import EvalOptions, MetricNames, UnsplitData
+from lm_ablate.evals.options import DelimitedData, EvalOptions, MetricNames, UnsplitData
 from lm_ablate.evals.outcome import CHAIN_RULE, EXAMPLE, WHOLE_TEXT, Conditions, Outcome
 from lm_ablate.evals.zero_shot.words import round_trip
 from lm_ablate.objectives.base import Objective
@@ -41,7 +41,7 @@ _CHANCE = 50.0  # The accuracy of guessing.
 
 
 @dataclass
-class BlimpData(UnsplitData):
+class BlimpData(UnsplitData, DelimitedData):
     """Pairs of an acceptable sentence and an unacceptable one.
 
     Args:
@@ -52,6 +52,11 @@ class BlimpData(UnsplitData):
     first: Literal["good", "bad"] | None = None
 
     is_capped_evenly: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        demand = "be unset with `first`, which reads whole lines"
+        self._require(not (self.first and self.delimiter), "delimiter", demand)
 
 
 @dataclass

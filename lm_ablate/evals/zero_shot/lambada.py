@@ -13,7 +13,7 @@ from lm_ablate.evals.data.readers.rows import Field, Row, Source
 from lm_ablate.evals.eval_kind import EvalKind
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.metric import loss, percent
-from lm_ablate.evals.options import EvalOptions, UnsplitData
+from lm_ablate.evals.options import DelimitedData, EvalOptions, UnsplitData
 from lm_ablate.evals.outcome import CHAIN_RULE, WORD, Conditions, Outcome
 from lm_ablate.evals.zero_shot.words import round_trip, unigram_log_probabilities
 from lm_ablate.objectives.base import Objective
@@ -30,7 +30,7 @@ _ENDS_IN_CHINESE_PUNCTUATION = re.compile(f"[{HAN}][\u3001-\u303f\uff01-\uff20â€
 
 
 @dataclass
-class LambadaData(UnsplitData):
+class LambadaData(UnsplitData, DelimitedData):
     """Passages, as rows of a table or of JSON Lines, or as the lines of a `.txt` file.
 
     Args:
@@ -53,7 +53,9 @@ def read_last_words(sources: dict[str, list[Source]], data: LambadaData) -> Read
     column = Field("text_column", data.text_column, ("text", "passage"))
     passages = []
     for source in sources["test"]:
-        is_plain = content_suffix(source.path) == ".txt" and not data.text_column
+        is_plain = content_suffix(source.path) == ".txt" and not (
+            data.text_column or data.delimiter
+        )
         rows = _lines(source) if is_plain else source.rows(column)
         for row in rows:
             # Line breaks stay, since some tokenizers keep them.

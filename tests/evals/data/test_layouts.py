@@ -11,6 +11,7 @@ from lm_ablate.evals.data.tasks import read_task
 from tests.evals.tasks import options_of, write_files
 
 ROWS = [("a good film", "1"), ("too long", "0"), ('he said "no"', "0"), ("fine", "1")]
+PAIRS = "a,1~b~1\nc~d~2\ne~f~3\ng~h~4\n"
 QUESTION = {"question": "Which melts?"}
 
 
@@ -71,11 +72,24 @@ def test_a_space_separates_only_if_told_and_two_separators_must_be_told_apart(tm
         read(tmp_path, "a, b;1\nc, d;0\n", header=False, label_column="2")
 
 
-def test_a_ragged_row_suggests_a_delimiter_only_to_an_eval_that_has_the_key(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "text", "texts"),
+    [
+        ("lambada", "n~text\n1~one, two\n", ["one, two"]),
+        ("blimp", "sentence_good~sentence_bad\nI am, too~I is, too\n", ["I am, too", "I is, too"]),
+        ("wordsim", "word1~word2~score\n" + PAIRS, ["a,1", "b"]),
+        ("wordsim", PAIRS, ["a,1", "b"]),
+    ],
+)
+@pytest.mark.parametrize("delimiter", ["~", "<>"])
+def test_every_eval_that_reads_tables_takes_a_delimiter(tmp_path, kind, text, texts, delimiter):
+    reading = read(tmp_path, {"t.txt": text.replace("~", delimiter)}, kind, delimiter=delimiter)
+    assert texts in [example.texts for example in reading.splits["test"]]
+
+
+def test_a_ragged_row_suggests_a_delimiter(tmp_path):
     with pytest.raises(InputError, match=r"line 3: 3 cell.*set evals\.t\.delimiter\.$"):
-        read(tmp_path / "task", "text,label\na,x\nb,c,y\n")
-    with pytest.raises(InputError, match=r"line 3: 4 cell.*in double quotes\.$"):
-        read(tmp_path / "pairs", {"p.csv": "word1,word2,score\na,b,1\nc,d,2,5\n"}, "wordsim")
+        read(tmp_path, "text,label\na,x\nb,c,y\n")
 
 
 def test_headers_are_still_headers(tmp_path):

@@ -17,7 +17,7 @@ from lm_ablate.errors import InputError
 
 _DELIMITERS = ("\t", ",", ";", "|")
 _LONG_DELIMITERS = ("|||", "_!_", "+++$+++", "::")
-_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 LINES_ABOVE_HEADER = 50
 MAX_ROW_CHARS = 10_000_000  # Parsing takes several times a row's size in memory.
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
@@ -44,13 +44,12 @@ class DelimitedFile:
     lines: Callable[[], Iterator[str]]  # Read afresh for each pass, since a file may be large.
     delimiter: str = ""  # Empty while unknown.
     label_is_last: bool = False  # With `space`, a line is cut once: at its last space, or first.
-    has_delimiter_key: bool = True  # Whether an error may suggest it.
     header_line: int = 0  # 0 for none.
     header: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         csv.field_size_limit(MAX_ROW_CHARS)
-        self.delimiter = _DELIMITER_NAMES.get(self.delimiter, self.delimiter)
+        self.delimiter = DELIMITER_NAMES.get(self.delimiter, self.delimiter)
 
     def with_header(self, anchors: Collection[str]) -> "DelimitedFile | None":
         """The header is the first line that has one of `anchors` among two or more cells."""
@@ -97,11 +96,10 @@ class DelimitedFile:
                     if self.header_line
                     else "most have"
                 )
-                advice = f" For another separator, set {self.key}.delimiter."
                 raise InputError(
                     f"{self.path}, line {number}: {len(cells)} cell(s), but {other} "
                     f"{len(self.header)}. A cell that holds a line break or {self.delimiter!r} "
-                    f"must be in double quotes.{advice if self.has_delimiter_key else ''}"
+                    f"must be in double quotes. For another separator, set {self.key}.delimiter."
                 )
             yield number, fitted
 

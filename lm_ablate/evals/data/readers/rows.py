@@ -262,7 +262,7 @@ class Source:
             return rows
         if isinstance(self.data, RowData):
             advice = missing_column_advice(self._delimited_file(anchor), anchor.option)
-        else:  # It has no `header` or `delimiter` to suggest.
+        else:  # It has no `header` to suggest.
             advice = f"The file starts with {self._first_line().strip()[:80]!r}."
         raise anchor.absence(str(self.path), self.key, advice)
 
@@ -306,8 +306,7 @@ class Source:
     def _delimited_file(self, anchor: Field) -> DelimitedFile:
         lines = partial(self._lines_of_at_most, MAX_ROW_CHARS)
         delimiter = getattr(self.data, "delimiter", None) or ""
-        label_is_last, has_key = anchor.given == "2", isinstance(self.data, RowData)
-        return DelimitedFile(self.path, self.key, lines, delimiter, label_is_last, has_key)
+        return DelimitedFile(self.path, self.key, lines, delimiter, anchor.given == "2")
 
     def _note_format(self, table: DelimitedFile) -> None:
         header = "a header" if table.header_line else "no header"

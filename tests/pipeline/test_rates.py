@@ -69,6 +69,13 @@ def test_rates_are_searched_unless_they_are_given(words, automatic):
     assert study.seeds == (1 if "scale=smoke" in words else 3)
 
 
+@pytest.mark.parametrize(("optimizer", "first"), [("adamw", 6.25e-4), ("muon", 2.5e-3)])
+def test_a_tasks_search_starts_near_its_optimisers_usual_rate(optimizer, first):
+    words = ["evals=[sst2]", f"finetune.optimizer={optimizer}"]
+    (arm,) = resolve_study(None, words, needs_text=False).top_arms[:1]
+    assert arm.evals["sst2"].recipe.rate == first
+
+
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("rates"))

@@ -1,38 +1,28 @@
-# Tests the two conclusions of XLNet's ablation: that Transformer-XL helps on long contexts, and
-# that permutation LM helps everywhere. The arms are four rows of `xlnet` and an untrained control.
+# Tests the two conclusions of XLNet's ablation on losses and probes. `reading` has the tasks.
+#
+# 1. Transformer-XL helps on long contexts. It is judged on `context.recall_loss`, by `no memory`
+#    against XLNet. `long BERT` asks whether a longer sequence would do as well as a memory.
+# 2. Permutation LM helps everywhere. It is judged on `cloze.word_loss`, by `no spans` against
+#    DAE + XL, which differ only in the objective.
 base:
   scale: laptop
   corpus: wikibooks # Unless corpus.path is given.
+  tokenizer.vocab_size: 16384 # Span targets seldom teach to finish a word, so few may be split.
   data.segments: 2
+  head.transform: true # Only BERT has it in the papers, which would confound the objectives.
   # The sequence and the memory together hold 192 tokens, so every word to be recalled lies within
-  # the memory. In the study `pilot`, 700 targets were too few.
-  evals.context: {targets: 4000, lengths: [32, 128, 192]}
-  # On SST-2 and SQuAD, XLNet did not beat the control in the study `pilot`, so one seed is enough.
-  evals.sst2.pretrain_seeds: 1
-  evals.mnli.epochs: 1
-  evals.squad1: {epochs: 1, train_examples: 12000, test_examples: 3000, pretrain_seeds: 1}
-  evals.race.epochs: 3
+  # the memory.
+  evals.context: {targets: 4000, window: 128, lengths: [128, 192]}
+  evals.context.metrics: [loss, recall_loss, recall_start_loss, recall_inside_loss, copy_gain]
+  evals.cloze.metrics: [word_loss, accuracy, word_start_loss, word_inside_loss]
 seeds: 3
-evals: [cloze, likelihood, context, lambada, zorro, pos, relations]
-
+evals: [cloze, context]
 primary: context.recall_loss
-# Each margin is what 25% more compute gained between the two largest sizes of the study `pilot`.
-# For a fine-tuned task, it is one point.
-margins:
-  zorro.accuracy: 0.4
-  pos.accuracy: 0.2
-  relations.accuracy: 0.2
-  ner.f1: 1.0
-  sst2.accuracy: 1.0
-  mnli.accuracy: 1.0
-  mnli.accuracy_mismatched: 1.0
-  squad1.f1: 1.0
-  race.accuracy: 1.0
+
 ladder:
   - train.tokens: 2.5M
-  - train.tokens: 7M
-  - train.tokens: 20M
-    evals: [cloze, likelihood, context, lambada, zorro, pos, relations, ner, sst2, mnli, squad1, race]
+  - train.tokens: 5M
+    evals: [cloze, context, likelihood, lambada, zorro, pos, relations]
 
 arms:
   BERT:
@@ -40,23 +30,13 @@ arms:
     backbone: vanilla
     data.cls: first
     targets.next_sentence: true
-    head.transform: true
-    evals.squad1.head: bert
-    vs: untrained
+  long BERT: {from: BERT, data.length: 192, train.batch: 21} # Nearly as many tokens in a step.
   DAE + XL:
     from: BERT
     backbone: xl
-    data.cls: last
-    data.overlap: true
-    data.direction: both
+    data: {cls: last, overlap: true, direction: both}
     targets.next_sentence: false
-    evals.squad1.head: xlnet
-    vs: [BERT, untrained]
-  XLNet:
-    from: DAE + XL
-    objective: plm
-    targets.spans: true
-    head.transform: false
-    vs: [DAE + XL, untrained]
-  no memory: {from: XLNet, backbone.mem_len: 0, vs: [XLNet, untrained]}
-  untrained: {objective: none, backbone: xl, vs: []}
+    vs: [BERT, long BERT]
+  no spans: {from: DAE + XL, objective: plm, primary: cloze.word_loss}
+  XLNet: {from: no spans, targets.spans: true, vs: DAE + XL, primary: cloze.word_loss}
+  no memory: {from: XLNet, backbone.mem_len: 0, primary: context.recall_loss}

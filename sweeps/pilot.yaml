@@ -1,5 +1,5 @@
-# One arm of `conclusions` and its control, on a seed that `conclusions` does not use. That study's
-# primary metric, margins and fine-tuning settings were chosen on this one.
+# XLNet and its control on a ladder, with a seed that no study reports. It shows which evals move,
+# and how much more compute gains on each, so that margins can be chosen before a study is run.
 base:
   scale: laptop
   corpus: wikibooks # Unless corpus.path is given.

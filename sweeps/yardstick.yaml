@@ -1,6 +1,6 @@
-# What can a model of this size score on the tasks of `conclusions`? BERT-Tiny (Turc et al., 2019)
-# also has two layers with a hidden size of 128, but it has a vocabulary of 30,522 tokens and was
-# pre-trained on all of BERT's text.
+# What can a model of this size score on the tasks? BERT-Tiny (Turc et al., 2019) also has two
+# layers with a hidden size of 128, but it has a vocabulary of 30,522 tokens and was pre-trained on
+# all of BERT's text.
 base:
   scale: laptop
   pretrained: google/bert_uncased_L-2_H-128_A-2

@@ -5,7 +5,6 @@ import re
 import pandas as pd
 import pytest
 
-from lm_ablate.config.resolve import resolve_study
 from tests.support import REPOSITORY
 from tools.transfer import counts, judged
 
@@ -50,18 +49,6 @@ def test_a_published_pack_rebuilds_its_tables(here, name):
     rebuild(here, name)
     for file in ("scores.csv", "table.md"):
         assert here.report(file, name) == (RESULTS / name / file).read_text("utf-8")
-
-
-def test_the_yardstick_is_fine_tuned_as_the_bert_row_is():
-    row, yardstick = (resolve_study(name, []).top_arms[0] for name in ("conclusions", "yardstick"))
-    tasks = tuple(f"evals.{name}." for name in ("ner", "sst2", "mnli", "squad1", "race"))
-
-    def fine_tuning(arm):
-        keys = (key for key in arm.settings if key.startswith(tasks) and "seeds" not in key)
-        return {key: arm.as_written[key] for key in keys}
-
-    assert fine_tuning(row) == fine_tuning(yardstick)
-    assert fine_tuning(row)["evals.mnli.rate"] == "auto"
 
 
 def test_the_manuals_xlnet_table_has_the_published_means():

@@ -1,6 +1,7 @@
 """A committed pack gives the tables that are committed beside it, and the manual quotes them."""
 
 import re
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -59,6 +60,17 @@ def test_the_manuals_xlnet_table_has_the_published_means():
         for column, cell in zip(XLNET_COLUMNS, cells, strict=True):
             assert bool(cell) == ((arm, column) in means), (arm, column)
             assert cell == rounded_like(cell, [means.get((arm, column))]), (arm, column)
+
+
+def test_the_manuals_pilot_table_has_the_published_scores():
+    scores = pd.read_csv(RESULTS / "matching/scores.csv").set_index(["arm", "eval", "metric"]).value
+    rows = table_rows("docs/results.md", r"\| [^|`]+ \|( ?[\d.]* \|){4}$")
+    assert len(rows) == 6
+    for arm, *cells in rows:
+        control = own if (own := f"untrained, {arm}") in scores else "untrained"
+        columns = product([("squad1", "f1"), ("mnli", "accuracy")], [arm, control])
+        expected = [scores.get((name, *column)) for column, name in columns]
+        assert cells == ["" if each is None else f"{each:.1f}" for each in expected]
 
 
 @pytest.mark.lengthy

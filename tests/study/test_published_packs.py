@@ -12,13 +12,13 @@ from tools.transfer import counts, judged
 RESULTS = REPOSITORY / "results"
 PACKED = sorted(pack.parent.name for pack in RESULTS.glob("*/*.pack"))
 XLNET_COLUMNS = [
-    "likelihood.bits_per_byte",
+    "cloze.word_loss",
+    "cloze.word_start_loss",
+    "cloze.word_inside_loss",
+    "context.recall_loss",
+    "context.copy_gain",
     "pos.accuracy",
     "relations.accuracy",
-    "race.accuracy",
-    "squad2.f1",
-    "mnli.accuracy",
-    "sst2.accuracy",
 ]
 
 

@@ -1,7 +1,8 @@
 # Tests the two conclusions of XLNet's ablation on losses and probes. `reading` has the tasks.
 #
-# 1. Transformer-XL helps on long contexts. It is judged on `context.recall_loss`, by `no memory`
-#    against XLNet. `long BERT` asks whether a longer sequence would do as well as a memory.
+# 1. Transformer-XL helps on long contexts. It is judged on `context.recall_loss`, by DAE + XL
+#    against BERT, and by DAE + XL and XLNet against themselves without memory. `long BERT` asks
+#    whether a longer sequence would do as well as a memory.
 # 2. Permutation LM helps everywhere. It is judged on `cloze.word_loss`, by `no spans` against
 #    DAE + XL, which differ only in the objective.
 base:
@@ -37,6 +38,7 @@ arms:
     data: {cls: last, overlap: true, direction: both}
     targets.next_sentence: false
     vs: [BERT, long BERT]
+  DAE without memory: {from: DAE + XL, backbone.mem_len: 0}
   no spans: {from: DAE + XL, objective: plm, primary: cloze.word_loss}
   XLNet: {from: no spans, targets.spans: true, vs: DAE + XL, primary: cloze.word_loss}
   no memory: {from: XLNet, backbone.mem_len: 0, primary: context.recall_loss}

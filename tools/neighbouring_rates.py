@@ -16,11 +16,11 @@ import pandas as pd
 
 from lm_ablate.config.arm import Arm
 from lm_ablate.config.resolve import resolve_study
-from lm_ablate.evals.material import Material
-from lm_ablate.models.files import load
+from lm_ablate.evals.outcome import Outcome
 from lm_ablate.pipeline.plan import Plan
 from lm_ablate.pipeline.rate_search import TUNING_SEED
 from lm_ablate.pipeline.stages.pretrain import Pretrain
+from lm_ablate.pipeline.worker import run_in_this_process
 
 FACTORS = (0.5, 1.0, 2.0)
 
@@ -55,14 +55,12 @@ def compare(plan: Plan) -> pd.DataFrame:
     @cache
     def scores(arm_name: str, eval_name: str) -> dict[float, dict[str, float | None]]:
         arm, found = arms[arm_name], {}
-        task = arm.evals[eval_name]
-        if task.kind.score is None:
+        if arm.evals[eval_name].recipe:
             raise SystemExit(f"{eval_name} is fine-tuned. The report lists its trials' scores.")
         for factor, trial in trials_of(plan, arm).items():
-            parents = plan.evaluate(arm, TUNING_SEED, trial, eval_name).parents
-            material = Material(runs / (parents.get("task") or parents["store"]), "test")
-            model = load(runs / trial.path)
-            found[factor] = task.kind.score(model, task.options, material).scores()
+            stage = plan.evaluate(arm, TUNING_SEED, trial, eval_name)
+            run_in_this_process(stage, runs)
+            found[factor] = Outcome.load(runs / stage.path).scores()
         return found
 
     def column_of(arm_name: str, column: str) -> Scores:

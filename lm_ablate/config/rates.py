@@ -10,10 +10,10 @@ from lm_ablate.settings import AUTO
 LOWEST_POWER, HIGHEST_POWER = -13, 6
 
 _USUAL_WIDTH = 128
-# The first power at that width, as (from scratch, from a `pretrained` model).
+# The first power of a search, as (at that width, from a `pretrained` model).
 _FOR_PRETRAINING, _FOR_FINETUNING = (-1, -6), (-4, -7)
 # Far below its best rate a task stays at its floor, where noise would end the search.
-_FOR_MUON_FINETUNING = (-2, -7)
+_HIGHER_FOR_MUON_FINETUNING = 2
 
 
 def rate_at(power: int) -> float:
@@ -22,13 +22,12 @@ def rate_at(power: int) -> float:
 
 def first_power(arm: Arm, eval_name: str | None) -> int:
     """A search first tries this power and the next. Wider models need lower rates."""
-    from_scratch, imported = _FOR_PRETRAINING
-    if eval_name is not None and (recipe := arm.evals[eval_name].recipe):
-        from_scratch, imported = (
-            _FOR_MUON_FINETUNING if recipe.optimizer == "muon" else _FOR_FINETUNING
-        )
+    recipe = arm.evals[eval_name].recipe if eval_name else None
+    from_scratch, imported = _FOR_FINETUNING if recipe else _FOR_PRETRAINING
     if arm.pretrained:
         return imported
+    if recipe and recipe.optimizer == "muon":
+        from_scratch += _HIGHER_FOR_MUON_FINETUNING
     width = arm.model.backbone.arguments.get("width") or _USUAL_WIDTH
     return max(from_scratch + min(round(math.log2(_USUAL_WIDTH / width)), 1), LOWEST_POWER)
 

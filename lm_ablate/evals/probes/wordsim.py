@@ -1,6 +1,5 @@
 """Whether the cosines of a model's token vectors rank pairs of words as people do."""
 
-import csv
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from lm_ablate.errors import InputError
 from lm_ablate.evals.data.examples import Example, Reading
 from lm_ablate.evals.data.groups import text_id
-from lm_ablate.evals.data.readers.delimited import DELIMITER_NAMES, LINES_ABOVE_HEADER
+from lm_ablate.evals.data.readers.delimited import LINES_ABOVE_HEADER, cut_line
 from lm_ablate.evals.data.readers.rows import Field, Row, Source
 from lm_ablate.evals.eval_kind import EvalKind
 from lm_ablate.evals.example_scores import spearman_by_example
@@ -92,13 +91,9 @@ def _has_header(source: Source) -> bool:
 def _headerless_rows(source: Source, rating: Field, data: WordsimData) -> Iterator[Row]:
     """Lines of word, word and rating, with `#` before a comment."""
     names = [_FIRST.names[0], _SECOND.names[0], rating.names[0]]
-    given = DELIMITER_NAMES.get(data.delimiter or "", data.delimiter)
     for place, line in source.lines():
-        delimiter = given or next((mark for mark in "\t;," if mark in line), " ")
-        if len(delimiter) > 1:  # `csv` takes only a single character.
-            line, delimiter = line.replace(delimiter, "\x1f"), "\x1f"
-        cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), [])
-        cells = [cell for cell in cells if cell.strip()]
+        delimiter = data.delimiter or next((mark for mark in "\t;," if mark in line), " ")
+        cells = [cell for cell in cut_line(line.strip(), delimiter) if cell.strip()]
         if not cells or cells[0].startswith("#"):
             continue
         row = Row(place, dict(zip(names, cells, strict=False)))

@@ -109,17 +109,7 @@ def score_context(model: Objective, options: ContextOptions, material: Material)
         parts[0].conditions["loss"] = Conditions(examples_id, WORD, "one side", CHAIN_RULE)
 
     targets = TokenSpans(*map(np.concatenate, zip(*(part.targets for part in parts), strict=True)))
-    conditions: dict[str, Conditions] = {}
-    values, weights, first = {}, {}, 0
-    for part in parts:
-        for metric, losses in part.values.items():
-            values[metric] = np.full(len(targets.starts), np.nan)
-            values[metric][first : first + len(losses)] = losses
-        for metric, counts in part.weights.items():
-            weights[metric] = np.zeros(len(targets.starts))
-            weights[metric][first : first + len(counts)] = counts
-        conditions |= part.conditions
-        first += len(part.targets.starts)
+    sizes = [len(part.targets.starts) for part in parts]
 
     trivial = {"loss": float(text.unigram_losses(anywhere).mean()), "copy_gain": 0.0}
     count = len(repeated.starts)
@@ -135,14 +125,25 @@ def score_context(model: Objective, options: ContextOptions, material: Material)
         ids=[str(start) for start in targets.starts],
         groups=text.sources(targets),
         predictions=[""] * len(targets.starts),
-        values=values,
+        values=_in_turn([part.values for part in parts], sizes, np.nan),
         examples_id=digest([text.id, targets.starts.tolist()]),
         trivial=trivial,
-        own_weights=weights,
+        own_weights=_in_turn([part.weights for part in parts], sizes, 0.0),
         notes=[note],
         details={"window": window},
-        conditions=conditions,
+        conditions={metric: each for part in parts for metric, each in part.conditions.items()},
     )
+
+
+def _in_turn(parts: list[dict[str, Values]], sizes: list[int], missing: float) -> dict[str, Values]:
+    """Each part's columns, padded to the targets of all the parts."""
+    total, first, columns = sum(sizes), 0, {}
+    for part, size in zip(parts, sizes, strict=True):
+        for metric, values in part.items():
+            columns[metric] = np.full(total, missing)
+            columns[metric][first : first + len(values)] = values
+        first += size
+    return columns
 
 
 def _repeated_words(text: RunningText, window: int, longest: int) -> TokenSpans:

@@ -5,6 +5,7 @@ Words are found in the characters, so that they are the same under every tokeniz
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
@@ -159,9 +160,13 @@ class RunningText:
         return [self.examples[number].article for number in spans.documents]
 
     def unigram_losses(self, spans: TokenSpans) -> NDArray[np.float64]:
+        return self._unigram_totals[spans.stops] - self._unigram_totals[spans.starts]
+
+    @cached_property
+    def _unigram_totals(self) -> NDArray[np.float64]:
+        """The loss of all the tokens before each position."""
         unigram = unigram_log_probabilities(self.tokens, self._tokenizer)
-        totals = np.append(0, -unigram[self.tokens].cumsum())
-        return totals[spans.stops] - totals[spans.starts]
+        return np.append(0, -unigram[self.tokens].cumsum())
 
     def unigram_token_losses(self, words: TokenSpans, first: str, later: str) -> dict[str, float]:
         """The means of `TokenLosses` under those two names, where the words have such tokens."""

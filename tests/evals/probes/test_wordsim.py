@@ -85,6 +85,7 @@ def test_the_values_have_spearmans_mean_and_the_jackknifes_error(seed):
     [
         "# A comment\n\ncat\tdog\t7.5\r\nsea\t河\t1\n",
         "cat dog 7.5\nsea  河 1.0",
+        '"cat" "dog" 7.5\n"sea" "河" 1',
         "cat;dog;7,5\n;;\nsea;河;1\n",
         "Word 1,Word 2,Human (mean)\ncat,dog,7.5\nsea,河,1\n",
         "A title\n# Word 1\tWord 2\tHuman (mean)\ncat\tdog\t7.5\nsea\t河\t1\n",

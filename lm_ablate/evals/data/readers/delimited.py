@@ -17,7 +17,7 @@ from lm_ablate.errors import InputError
 
 _DELIMITERS = ("\t", ",", ";", "|")
 _LONG_DELIMITERS = ("|||", "_!_", "+++$+++", "::")
-DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 LINES_ABOVE_HEADER = 50
 MAX_ROW_CHARS = 10_000_000  # Parsing takes several times a row's size in memory.
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
@@ -49,7 +49,7 @@ class DelimitedFile:
 
     def __post_init__(self) -> None:
         csv.field_size_limit(MAX_ROW_CHARS)
-        self.delimiter = DELIMITER_NAMES.get(self.delimiter, self.delimiter)
+        self.delimiter = _DELIMITER_NAMES.get(self.delimiter, self.delimiter)
 
     def with_header(self, anchors: Collection[str]) -> "DelimitedFile | None":
         """The header is the first line that has one of `anchors` among two or more cells."""
@@ -166,18 +166,11 @@ class DelimitedFile:
             ) from error
 
     def _reader(self, lines: Iterable[str], is_quoted: bool, strict: bool = True) -> Any:
-        delimiter = self.delimiter  # `csv` takes only a single character, so others are replaced.
+        delimiter = self.delimiter
         if delimiter == " ":
             cut = str.rsplit if self.label_is_last else str.split
             lines, delimiter = ("\x1f".join(cut(line.strip(), None, 1)) for line in lines), "\x1f"
-        elif len(delimiter) > 1:
-            lines, delimiter = (line.replace(self.delimiter, "\x1f") for line in lines), "\x1f"
-        if is_quoted:
-            lines = _without_padding_after_quotes(lines)
-        quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-        return csv.reader(
-            lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_quoted, strict=strict
-        )
+        return _csv_reader(lines, delimiter, is_quoted, strict)
 
     def _body(self) -> Iterator[str]:
         return islice(self.lines(), self.header_line, None)
@@ -203,6 +196,24 @@ class DelimitedFile:
             if len(filled) > first:
                 return filled[:first] + [""] * (width - first - 1) + filled[-1:]
         return cells[:width] if len(filled) <= width < len(cells) else None
+
+
+def cut_line(line: str, delimiter: str) -> list[str]:
+    """The cells of a line that stands alone. Unlike in a table, `space` cuts at every space."""
+    delimiter = _DELIMITER_NAMES.get(delimiter, delimiter)
+    return next(_csv_reader([line], delimiter, is_quoted=True, strict=False), [])
+
+
+def _csv_reader(lines: Iterable[str], delimiter: str, is_quoted: bool, strict: bool) -> Any:
+    mark = delimiter
+    if len(delimiter) > 1:  # `csv` takes only a single character.
+        lines, mark = (line.replace(delimiter, "\x1f") for line in lines), "\x1f"
+    if is_quoted:
+        lines = _without_padding_after_quotes(lines)
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    return csv.reader(
+        lines, delimiter=mark, quoting=quoting, skipinitialspace=is_quoted, strict=strict
+    )
 
 
 def _without_padding_after_quotes(lines: Iterable[str]) -> Iterator[str]:

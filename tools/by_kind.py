@@ -2,20 +2,22 @@
 
     python -m tools.by_kind COLUMN STUDY KEY=VALUE ...
 
-Give it the arguments of a finished `lm-ablate run`, in the folder where that ran: a pack does not
-hold the examples' texts. The intervals are computed as in the report, on a ladder's top rung.
+Give it the arguments of a finished `lm-ablate run`, in the folder where that ran or where its pack
+was merged. It needs the study's data, since a pack does not hold the examples' texts. The intervals
+are computed as in the report, on a ladder's top rung.
 """
 
-import argparse
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from lm_ablate.config.resolve import resolve_study
+from lm_ablate.commands.collect import collect_results
+from lm_ablate.commands.planning import Planned
+from lm_ablate.config.arm import Arm
 from lm_ablate.evals.data.examples import Example
 from lm_ablate.evals.material import Material
 from lm_ablate.evals.outcome import Outcome
@@ -23,11 +25,14 @@ from lm_ablate.evals.zero_shot.words import RunningText
 from lm_ablate.models.files import load
 from lm_ablate.pipeline.plan import Plan
 from lm_ablate.pipeline.stages.evaluate import EvalStage
-from lm_ablate.stats.table import Arm, Examples, MetricSpec, Score, ScoreTable
+from lm_ablate.pipeline.worker import run_in_this_process
+from lm_ablate.report.score_table import score_table
+from lm_ablate.stats.table import Score
 from lm_ablate.stats.verdicts import analyse
+from tools.finished_study import print_comparisons
 
 COMMON_WORDS = 100
-_NONE = (np.nan, np.nan)  # A kind that occurs in only one document has no interval.
+_NONE = (np.nan, np.nan)  # The interval of a kind at its floor, or in only one document.
 # Such a question can often be answered without reading it, by the passage's only date or number.
 _ASKS_FOR_A_NUMBER = re.compile(
     r"\b(when|how (many|much|long|old)|(what|which) (year|date|century|decade|percent\w*))\b", re.I
@@ -63,9 +68,17 @@ _KIND_OF_EXAMPLE: dict[str, Callable[[Example], str]] = {
 }
 
 
-def kinds_of_words(stage: EvalStage, runs: Path, metric: str) -> dict[str, str]:
-    """By the position of the word's first token, which is its id in `cloze` and `context`."""
-    model, options = load(runs / stage.parents["model"]), stage.eval.values
+def _run_with_its_needs(plan: Plan, path: str) -> None:
+    for needed in plan.stages[path].needs:
+        _run_with_its_needs(plan, needed)
+    run_in_this_process(plan.stages[path], plan.study.runs)
+
+
+def kinds_of_words(plan: Plan, stage: EvalStage, metric: str) -> tuple[str, list[str]]:
+    """A word's id in `cloze` and `context` is the position of its first token."""
+    runs, options = plan.study.runs, stage.eval.values
+    _run_with_its_needs(plan, stage.path)
+    model, outcome = load(runs / stage.parents["model"]), Outcome.load(runs / stage.path)
     examples = Material(runs / stage.parents["task"]).examples
     text = RunningText(model, examples, options.get("passages") or options["targets"])
     is_next_word = options["kind"] == "context" and metric == "loss"
@@ -75,51 +88,59 @@ def kinds_of_words(stage: EvalStage, runs: Path, metric: str) -> dict[str, str]:
     words = {tokens: model.tokenizer.decode(list(tokens)).strip() for tokens in set(spelt)}
     counts = Counter(words[tokens] for tokens in spelt if words[tokens].isalnum())
     common = {word for word, _ in counts.most_common(COMMON_WORDS)}
-    return {
+    by_id = {
         str(start): kind_of_word(words[tokens], len(tokens), common)
         for start, tokens in zip(spans.starts, spelt, strict=True)
     }
+    return outcome.examples_id, [by_id.get(each, "") for each in outcome.ids]
 
 
-def kinds_by_id(stage: EvalStage, runs: Path, metric: str) -> dict[str, str]:
+def kinds_of(plan: Plan, arm: Arm, eval_name: str, metric: str) -> tuple[str, list[str]]:
+    """The id of the eval's examples, and the kind of each. They do not depend on training."""
+    untrained = replace(arm, train=replace(arm.train, tokens=0))
+    stage = plan.evaluate(arm, 0, plan.pretrain(untrained, 0), eval_name)
     if (kind := stage.eval.values["kind"]) in ("cloze", "context"):
-        return kinds_of_words(stage, runs, metric)
+        return kinds_of_words(plan, stage, metric)
     if kind not in _KIND_OF_EXAMPLE:
         raise SystemExit(f"The examples of a `{kind}` eval have no kinds.")
-    examples = Material(runs / stage.parents["task"]).examples
-    return {example.id: _KIND_OF_EXAMPLE[kind](example) for example in examples}
+    _run_with_its_needs(plan, stage.parents["task"])
+    material = Material(plan.study.runs / stage.parents["task"])
+    return material.examples_id, list(map(_KIND_OF_EXAMPLE[kind], material.examples))
 
 
-def scores_by_kind(plan: Plan, eval_name: str, metric: str) -> Iterator[Score]:
-    """Each kind is a metric of its own, which leaves out the other kinds' examples."""
-    runs, top = plan.study.runs, plan.study.top_arms[0].rung
-    known: dict[tuple[str, ...], dict[str, str]] = {}  # Most runs have the same examples.
-    for cell in (each for each in plan.cells if (each.eval, each.rung) == (eval_name, top)):
-        stage, outcome = plan.stages[cell.stage], Outcome.load(runs / cell.stage)
-        assert isinstance(stage, EvalStage)
-        if (asked := (outcome.examples_id, *outcome.ids)) not in known:
-            known[asked] = kinds_by_id(stage, runs, metric)
-        by_id, values = known[asked], outcome.values[metric]
-        kinds = np.where(np.isnan(values), "", [by_id.get(each, "") for each in outcome.ids])
-        groups = np.unique(outcome.groups, return_inverse=True)[1]
-        weights = outcome.own_weights.get(metric, outcome.weights)
-        for kind in sorted(set(kinds.tolist()) - {""}):
-            chosen = kinds == kind
-            mean = np.average(values[chosen], weights=None if weights is None else weights[chosen])
-            examples = Examples(np.where(chosen, values, np.nan), groups, weights)
-            conditions = outcome.conditions.get(metric, ())
-            yield Score(cell.arm, cell.seed, kind, float(mean), examples, conditions)
+def _of_one_kind(score: Score, kind: str, kinds: list[str]) -> Score:
+    """As a metric of its own, which leaves out the other kinds' examples."""
+    assert score.examples is not None
+    values = np.where(np.equal(kinds, kind), score.examples.values, np.nan)
+    mean = np.ma.average(np.ma.masked_invalid(values), weights=score.examples.weights)
+    examples = replace(score.examples, values=values)
+    return replace(score, metric=kind, value=float(mean), examples=examples, trivial=None)
 
 
-def compare(plan: Plan, column: str) -> pd.DataFrame:
-    if plan.to_run(with_undecided=True):
+def compare(planned: Planned, column: str) -> pd.DataFrame:
+    plan, (eval_name, metric) = planned.plan, column.split(".", 1)
+    results = collect_results(planned.manifest, plan.study.runs)
+    if results.holes:
         raise SystemExit("The study has not finished. Run it first.")
-    scores = list(scores_by_kind(plan, *column.split(".", 1)))
-    sizes = {row.metric: np.isfinite(row.examples.values).sum() for row in scores if row.examples}
-    arms = [Arm(arm.name, tuple(arm.baselines)) for arm in plan.study.top_arms]
+    results = results.on_rung(results.rungs[-1]) if results.rungs else results
+    first = next(arm for arm in plan.study.top_arms if eval_name in arm.evals)
+    examples_id, kinds = kinds_of(plan, first, eval_name, metric)
+    if {run.examples_id for run in results.measurements if run.eval == eval_name} != {examples_id}:
+        raise SystemExit(f"Not every arm was scored on the examples that {eval_name} has here.")
+
+    table = score_table(results)
+    (whole,) = (each for each in table.metrics if each.key == column)
+    scores = [score for score in table.scores if score.metric == column]
+    assert scores[0].examples is not None
+    sizes = Counter(np.array(kinds)[~np.isnan(scores[0].examples.values)].tolist())
+    split = replace(
+        table,
+        metrics=[replace(whole, key=kind) for kind in sorted(sizes)],
+        scores=[_of_one_kind(score, kind, kinds) for score in scores for kind in sizes],
+    )
     rows = [
         (each.contrast.label, kind.key, sizes[kind.key], each.difference, *(each.bounds or _NONE))
-        for kind in analyse(ScoreTable(arms, [MetricSpec(each) for each in sizes], scores))
+        for kind in analyse(split)
         for each in kind.differences
         if each.difference is not None
     ]
@@ -127,15 +148,5 @@ def compare(plan: Plan, column: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=names).sort_values("comparison", kind="stable")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("column")
-    parser.add_argument("study")
-    parser.add_argument("overrides", nargs="*")
-    given = parser.parse_args()
-    plan = Plan.of(resolve_study(given.study, given.overrides))
-    print(compare(plan, given.column).round(3).to_string(index=False))
-
-
 if __name__ == "__main__":
-    main()
+    print_comparisons(compare, __doc__)

@@ -1,26 +1,25 @@
 """Does a difference keep its sign at the learning rates next to those that the search chose?
 
-    python -m tools.neighbouring_rates STUDY KEY=VALUE ...
+    python -m tools.neighbouring_rates COLUMN STUDY KEY=VALUE ...
 
-Give it the arguments of a finished `lm-ablate run`. It scores the search's own trials, so it trains
-nothing, and its figures come from one seed. Each comparison is judged on its primary column, which
-must be that of an eval without fine-tuning.
+Give it the arguments of a finished `lm-ablate run`. It reads the search's own trials, so it trains
+nothing, and its figures come from one seed. For a fine-tuned task, the rates are those of
+fine-tuning, and the scores are on its validation part.
 """
 
-import argparse
 from collections.abc import Mapping
-from functools import cache
 from itertools import product
 
 import pandas as pd
 
-from lm_ablate.config.arm import Arm
-from lm_ablate.config.resolve import resolve_study
+from lm_ablate.commands.planning import Planned
+from lm_ablate.config.arm import Arm, rate_key
 from lm_ablate.evals.outcome import Outcome
 from lm_ablate.pipeline.plan import Plan
 from lm_ablate.pipeline.rate_search import TUNING_SEED
 from lm_ablate.pipeline.stages.pretrain import Pretrain
 from lm_ablate.pipeline.worker import run_in_this_process
+from tools.finished_study import print_comparisons
 
 FACTORS = (0.5, 1.0, 2.0)
 
@@ -34,60 +33,44 @@ def differences(arm: Scores, baseline: Scores) -> dict[str, float]:
     return alike | {"lowest": min(pairs), "highest": max(pairs)}
 
 
-def trials_of(plan: Plan, arm: Arm) -> dict[float, Pretrain]:
-    """By the factor on the chosen rate. One that diverged has no model, and is left out."""
-    found = {}
+def pretraining_scores(plan: Plan, arm: Arm, eval_name: str, metric: str) -> Scores:
+    """Runs the eval on the trials' models. A trial that diverged has none."""
+    found, runs = {}, plan.study.runs
     for path, tried_by in plan.rates.trials.items():
-        stage = plan.stages[path]
-        if arm.label in tried_by and isinstance(stage, Pretrain):
-            factor = round(float(stage.train.rate) / float(arm.train.rate), 1)
+        trial = plan.stages[path]
+        if arm.label in tried_by and isinstance(trial, Pretrain):
+            factor = round(float(trial.train.rate) / float(arm.train.rate), 1)
             if factor in FACTORS and path not in plan.rates.diverged:
-                found[factor] = stage
-    return dict(sorted(found.items()))
+                stage = plan.evaluate(arm, TUNING_SEED, trial, eval_name)
+                run_in_this_process(stage, runs)
+                found[factor] = Outcome.load(runs / stage.path).scores()[metric]
+    return {factor: score for factor, score in sorted(found.items()) if score is not None}
 
 
-def compare(plan: Plan) -> pd.DataFrame:
-    if plan.rates.undecided:
-        raise SystemExit("The study's searches have not finished. Run it first.")
-    arms = {arm.name: arm for arm in plan.study.top_arms if None in arm.searched_rates}
-    runs = plan.study.runs
-
-    @cache
-    def scores(arm_name: str, eval_name: str) -> dict[float, dict[str, float | None]]:
-        arm, found = arms[arm_name], {}
-        if arm.evals[eval_name].recipe:
-            raise SystemExit(f"{eval_name} is fine-tuned. The report lists its trials' scores.")
-        for factor, trial in trials_of(plan, arm).items():
-            stage = plan.evaluate(arm, TUNING_SEED, trial, eval_name)
-            run_in_this_process(stage, runs)
-            found[factor] = Outcome.load(runs / stage.path).scores()
-        return found
-
-    def column_of(arm_name: str, column: str) -> Scores:
-        eval_name, metric = column.split(".", 1)
-        values = {factor: each[metric] for factor, each in scores(arm_name, eval_name).items()}
-        return {factor: value for factor, value in values.items() if value is not None}
-
-    rows = []
-    for arm in arms.values():
-        for baseline in (name for name in arm.baselines if name in arms):
-            if not (column := arm.primary or plan.study.primary):
-                raise SystemExit(f"Arm '{arm.name}' has no primary column. Set primary.")
-            own, other = (column_of(name, column) for name in (arm.name, baseline))
-            rows.append(
-                {"arm": arm.name, "baseline": baseline, "column": column} | differences(own, other)
-            )
-    return pd.DataFrame(rows)
+def finetuning_scores(plan: Plan, arm: Arm, eval_name: str, metric: str) -> Scores:
+    (search,) = (s for s in plan.rates.results if (s.arm, s.target) == (arm.label, eval_name))
+    if search.metric != f"{eval_name}.{metric}":
+        raise SystemExit(f"The trials of {eval_name} are scored only on {search.metric}.")
+    key = rate_key(eval_name)
+    found = {round(t.settings[key] / search.best[key], 1): t.value for t in search.trials}
+    return {factor: score for factor in FACTORS if (score := found.get(factor)) is not None}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study")
-    parser.add_argument("overrides", nargs="*")
-    given = parser.parse_args()
-    study = resolve_study(given.study, given.overrides)
-    print(compare(Plan.of(study)).round(3).to_string(index=False))
+def compare(planned: Planned, column: str) -> pd.DataFrame:
+    plan, (eval_name, metric) = planned.plan, column.split(".", 1)
+    arms, scores = [arm for arm in plan.study.top_arms if eval_name in arm.evals], {}
+    for arm in arms:
+        if arm.evals[eval_name].recipe and eval_name in arm.searched_rates:
+            scores[arm.name] = finetuning_scores(plan, arm, eval_name, metric)
+        elif not arm.evals[eval_name].recipe and None in arm.searched_rates:
+            scores[arm.name] = pretraining_scores(plan, arm, eval_name, metric)
+    return pd.DataFrame(
+        {"arm": arm.name, "baseline": baseline} | differences(scores[arm.name], scores[baseline])
+        for arm in arms
+        for baseline in arm.baselines
+        if {arm.name, baseline} <= scores.keys()
+    )
 
 
 if __name__ == "__main__":
-    main()
+    print_comparisons(compare, __doc__)

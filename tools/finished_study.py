@@ -18,4 +18,4 @@ def print_comparisons(compare: Callable[[Planned, str], pd.DataFrame], usage: st
     planned = plan_study(resolve_study(given.study, given.overrides))
     if planned.plan.rates.undecided:
         raise SystemExit("The study's searches have not finished. Run it first.")
-    print(compare(planned, given.column).round(3).to_string(index=False))
+    print(compare(planned, given.column).round(4).to_string(index=False))

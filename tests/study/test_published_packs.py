@@ -64,7 +64,7 @@ def test_the_manuals_xlnet_table_has_the_published_means():
 
 def test_the_manuals_pilot_table_has_the_published_scores():
     scores = pd.read_csv(RESULTS / "matching/scores.csv").set_index(["arm", "eval", "metric"]).value
-    rows = table_rows("docs/results.md", r"\| [^|`]+ \|( ?[\d.]* \|){4}$")
+    rows = table_rows("docs/reference/methods.md", r"\| [^|`]+ \|( ?[\d.]* \|){4}$")
     assert len(rows) == 6
     for arm, *cells in rows:
         control = own if (own := f"untrained, {arm}") in scores else "untrained"
@@ -74,32 +74,24 @@ def test_the_manuals_pilot_table_has_the_published_scores():
 
 
 @pytest.mark.lengthy
-def test_the_conclusions_effects_and_multipliers_are_quoted_rightly(here):
+def test_the_conclusions_effects_are_quoted_rightly(here):
     rebuild(here, "conclusions")
-    effects, multipliers = (
-        pd.read_csv(f"results/conclusions/{name}.csv").set_index(
-            ["arm", "baseline", "eval", "metric"]
-        )
-        for name in ("effects", "multipliers")
-    )
-    for page, rungs in (("README.md", 1), ("docs/results.md", 3)):
+    effects = pd.read_csv("results/conclusions/effects.csv")
+    effects = effects.set_index(["arm", "baseline", "eval", "metric"])
+    for page, rungs in (("README.md", 1), ("docs/results.md", 2)):
         rows = table_rows(page, r"\| [^|]+ vs [^|]+ \| `\w+\.\w+` \|")
-        assert len(rows) >= 3
+        assert len(rows) >= 4
         for comparison, column, *cells in rows:
-            *by_rung, at_equal_compute, multiplier = (cell for cell in cells if "[" in cell)
-            assert len(by_rung) == rungs
             key = (*comparison.split(" vs "), *column.strip("`").split("."))
             own = effects[effects.index == key]
-            top_rungs = own[own.kind == "difference"].tail(len(by_rung))
+            top_rungs = own[own.kind == "difference"].tail(rungs)
             quoted = pd.concat([top_rungs, own[own.kind == "equal compute"]])
             for cell, numbers in zip(
-                [*by_rung, at_equal_compute],
+                (cell for cell in cells if "[" in cell),
                 quoted[["difference", "low", "high"]].values,
                 strict=True,
             ):
                 assert cell == rounded_like(cell, numbers), key
-            numbers = multipliers.loc[key, ["multiplier", "low", "high"]]
-            assert multiplier == rounded_like(multiplier, numbers), key
 
 
 @pytest.mark.lengthy

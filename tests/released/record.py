@@ -62,6 +62,21 @@ arms:
   masked: {{objective: mlm}}
   permutation: {{objective: plm, vs: masked}}
 """,
+    "automatic.yaml": f"""{BASE.replace("3e-2", "auto")}\
+  objective: ar
+  corpus.deduplicate: true
+  evals.answers: {{kind: span, path: answers.json, test_share: 0.5, validation_share: 0.3}}
+  evals.answers.rate: auto
+seeds: auto
+max_seeds: 4
+evals: [answers]
+primary: heldout.loss
+arms:
+  first: {{}}
+  again: {{seed_offset: 100, vs: first}}
+""",
+    "outside.csv": "arm,seed,loss\n"
+    + "".join(f"old,{seed},3.3{seed}\nnew,{seed},3.1{2 * seed}\n" for seed in range(3)),
     "stopped.yaml": f"""{BASE.replace("8000", "60000").replace("3e-2", "1e-3")}\
   objective: plm
   backbone.dropout: 0.1
@@ -132,6 +147,9 @@ def run_studies():
         "tune searched.yaml",
         "run searched.yaml",
         "run ladder.yaml",
+        "run automatic.yaml",
+        "compare outside.csv --baseline new",
+        "pack automatic automatic.pack",
         "pack finished finished.pack",
         "pack searched searched.pack",
         "pack ladder ladder.pack",

@@ -14,9 +14,9 @@ from lm_ablate.store.outcomes import read_examples
 from lm_ablate.text.store import TokenStore
 from tests.workspace import Workspace
 
-FORMATS = ("format1", "format2")
+FORMATS = ("format1", "format2", "format3")
 STUDIES = [(name, study) for name in FORMATS for study in ("finished", "searched")]
-STUDIES += [("format2", "ladder")]
+STUDIES += [("format2", "ladder"), ("format3", "ladder"), ("format3", "automatic")]
 
 
 @pytest.fixture
@@ -67,12 +67,37 @@ def test_stored_results_can_be_packed_and_merged(stored, study):
     assert scores_in(f"new/results/{study}/scores.csv") == scores_in(f"results/{study}/scores.csv")
 
 
-@pytest.mark.parametrize("release", ["format2"])
-@pytest.mark.parametrize("study", ["finished", "searched", "ladder"])
+@pytest.mark.parametrize(("release", "study"), [each for each in STUDIES if each[0] != "format1"])
 def test_a_stored_pack_merges(stored, study):
     stored.run("merge", f"{study}.pack", "out=new")
     stored.run("report", study, "out=new")
     assert scores_in(f"new/results/{study}/scores.csv") == scores_in(f"results/{study}/scores.csv")
+
+
+@pytest.mark.parametrize("release", ["format3"])
+def test_a_stored_comparison_is_reported_against_its_baseline(stored):
+    before = differences_in("results/outside/effects.csv")
+    Path("results/outside/effects.csv").unlink()
+    stored.run("report", "outside")
+    assert differences_in("results/outside/effects.csv") == before
+    assert [key[:2] for key in before] == [("old", "new")]
+
+
+@pytest.mark.parametrize("release", ["format3"])
+def test_stored_searches_and_added_seeds_are_not_run_again(stored):
+    before = differences_in("results/automatic/effects.csv")
+    assert "0 are to run" in stored.run("run", "automatic.yaml").errors
+    assert before and differences_in("results/automatic/effects.csv") == before
+    assert ("first", 3, "heldout", "loss") in stored.scores("automatic")
+
+
+@pytest.mark.parametrize("release", ["format3"])
+@pytest.mark.lengthy
+def test_a_stopped_run_goes_on_from_its_checkpoint(stored):
+    stored.run("run", "stopped.yaml", "trainer.checkpoint_minutes=5")
+    logs = (file.read_text() for file in Path().glob("runs/pretrain/*/log.txt"))
+    assert any("Resuming at step" in log for log in logs)
+    assert stored.scores("stopped")
 
 
 @pytest.mark.parametrize("release", ["format1"])

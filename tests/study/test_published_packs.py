@@ -27,6 +27,13 @@ def rebuild(here, name):
     here.run("report", name)
 
 
+def effects_by_comparison(name):
+    effects = pd.read_csv(f"results/{name}/effects.csv")
+    return effects.set_index(
+        effects.arm + " vs " + effects.baseline + ": " + effects["eval"] + "." + effects.metric
+    )
+
+
 def table_rows(page, pattern):
     lines = (REPOSITORY / page).read_text("utf-8").replace("−", "-").splitlines()
     rows = (line.split("|")[1:-1] for line in lines if re.match(pattern, line))
@@ -95,12 +102,24 @@ def test_the_conclusions_effects_are_quoted_rightly(here):
 
 
 @pytest.mark.lengthy
+def test_the_effects_on_the_tasks_are_quoted_rightly(here):
+    rebuild(here, "reading")
+    effects = effects_by_comparison("reading")
+    columns = ("squad1.f1", "squad2.f1", "mnli.accuracy", "race.accuracy")
+    for page, count in (("README.md", 2), ("docs/results.md", 5)):
+        rows = table_rows(page, r"\| [^|]+ vs [^|]+ \| [-+]\d+\.\d \[")
+        assert len(rows) == count
+        for comparison, *cells in rows:
+            for column, cell in zip(columns, cells, strict=True):
+                effect = effects.loc[f"{comparison}: {column}"]
+                assert cell.endswith("at floor" if effect.verdict == "at floor" else "]")
+                assert cell == rounded_like(cell, effect[["difference", "low", "high"]])
+
+
+@pytest.mark.lengthy
 def test_the_effects_and_verdicts_of_the_defaults_are_quoted_rightly(here):
     rebuild(here, "defaults")
-    effects = pd.read_csv("results/defaults/effects.csv")
-    effects.index = (
-        effects.arm + " vs " + effects.baseline + ": " + effects["eval"] + "." + effects.metric
-    )
+    effects = effects_by_comparison("defaults")
     columns = ("cloze.word_loss", "context.loss", "context.recall_loss")
     for page in ("README.md", "docs/results.md"):
         rows = table_rows(page, r"\| (Muon vs AdamW|memory vs no memory) \|")

@@ -10,7 +10,7 @@ from tests.support import REPOSITORY
 from tools.transfer import counts, judged
 
 RESULTS = REPOSITORY / "results"
-PACKED = sorted(pack.parent.name for pack in RESULTS.glob("*/*.pack"))
+PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir() if folder.is_dir())
 XLNET_COLUMNS = [
     "cloze.word_loss",
     "cloze.word_start_loss",
@@ -51,7 +51,7 @@ def rounded_like(cell, numbers):
     return re.sub(r"([-+]?)\d+\.?(\d*)", rounded, cell)
 
 
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("name", PUBLISHED)
 @pytest.mark.lengthy
 def test_a_published_pack_rebuilds_its_tables(here, name):
     rebuild(here, name)

@@ -9,6 +9,8 @@ import torch
 from lm_ablate import RecurrentNetwork, TransformerXL, VanillaTransformer
 
 REPOSITORY = Path(__file__).parent.parent
+RESULTS = REPOSITORY / "results"
+PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir() if folder.is_dir())
 _SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 
 NOUNS = ["cat", "dog", "sailor", "teacher", "river", "garden", "window", "letter", "mountain"]

@@ -15,7 +15,7 @@ import pytest
 
 from lm_ablate.cli.arguments import parse_arguments
 from lm_ablate.config.resolve import resolve_study
-from tests.support import NOUNS, REPOSITORY
+from tests.support import NOUNS, PUBLISHED, REPOSITORY, RESULTS
 
 BRIEF = ["seeds=1", "train.tokens=1024", "evals.heldout.tokens=512"]
 TINY = ["scale=smoke", "tokenizer.vocab_size=330"]
@@ -228,12 +228,10 @@ def test_the_commands_that_are_not_run_resolve(here):
                     assert resolve_study(options.words[0], options.words[1:]).arms
 
 
-@pytest.mark.parametrize(
-    "name", sorted(table.parent.name for table in REPOSITORY.glob("results/*/table.md"))
-)
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_each_published_report_is_linked_and_has_its_command(name):
     assert f"(../results/{name}/table.md)" in PAGES["docs/results.md"]
-    table = (REPOSITORY / "results" / name / "table.md").read_text("utf-8")
+    table = (RESULTS / name / "table.md").read_text("utf-8")
     (command,) = commands([table.split("```")[1]])
     pages = ("docs/reference/methods.md", "docs/reference/transfer.md")
     assert command in commands(text for page in pages for text in blocks(page, "bash"))

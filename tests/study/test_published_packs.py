@@ -6,11 +6,9 @@ from itertools import product
 import pandas as pd
 import pytest
 
-from tests.support import REPOSITORY
+from tests.support import PUBLISHED, REPOSITORY, RESULTS
 from tools.transfer import counts, judged
 
-RESULTS = REPOSITORY / "results"
-PUBLISHED = sorted(folder.name for folder in RESULTS.iterdir() if folder.is_dir())
 XLNET_COLUMNS = [
     "cloze.word_loss",
     "cloze.word_start_loss",
@@ -83,13 +81,12 @@ def test_the_manuals_pilot_table_has_the_published_scores():
 @pytest.mark.lengthy
 def test_the_conclusions_effects_are_quoted_rightly(here):
     rebuild(here, "conclusions")
-    effects = pd.read_csv("results/conclusions/effects.csv")
-    effects = effects.set_index(["arm", "baseline", "eval", "metric"])
+    effects = effects_by_comparison("conclusions")
     for page, rungs in (("README.md", 1), ("docs/results.md", 2)):
         rows = table_rows(page, r"\| [^|]+ vs [^|]+ \| `\w+\.\w+` \|")
         assert len(rows) >= 4
         for comparison, column, *cells in rows:
-            key = (*comparison.split(" vs "), *column.strip("`").split("."))
+            key = f"{comparison}: {column.strip('`')}"
             own = effects[effects.index == key]
             top_rungs = own[own.kind == "difference"].tail(rungs)
             quoted = pd.concat([top_rungs, own[own.kind == "equal compute"]])
